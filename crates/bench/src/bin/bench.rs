@@ -1,0 +1,98 @@
+//! Times workloads and prints one JSON line for each, in the format of the peer scripts.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::{Parser, ValueEnum};
+use fusewire_bench::jobs::{self, Stream};
+use fusewire_bench::timing::{self, Rotation};
+use fusewire_bench::workloads::{self, Workload};
+use fusewire_bench::host;
+use serde_json::{Value, json};
+
+/// Times Fusewire's kernels and checks their results.
+#[derive(Parser)]
+struct Arguments {
+    /// Runs only the workloads whose names contain one of these
+    name_parts: Vec<String>,
+    /// A file of workloads, in place of the project's own
+    #[arg(long, value_name = "FILE")]
+    workloads: Option<PathBuf>,
+    /// What to measure
+    #[arg(long, value_enum, default_value_t = Measure::Kernels)]
+    measure: Measure,
+    /// Leaves out the checks and the other back ends, for tuning
+    #[arg(long)]
+    quick: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Measure {
+    /// The GPU's time for each workload
+    Kernels,
+    /// The host's time for a warm call
+    Calls,
+    /// The time of a cold compile of each kernel, which needs no GPU
+    Compiles,
+    /// Nothing: one plain launch of each workload, for a profiler
+    Once,
+}
+
+fn time_kernels(stream: &Stream, workload: &Workload, backend: &str, checked: bool) -> Result<Value> {
+    let bytes = workload.least_bytes()?;
+    let rotation = Rotation::new(stream, bytes, || jobs::build(stream, workload, backend))?;
+    let [min, _, _, _, us, _, _, _, max] = rotation.microseconds()?;
+    if checked {
+        rotation.check()?;
+    }
+    let tenths = |value: f64| (value * 10.0).round() / 10.0;
+    let mut line = json!({
+        "workload": workload.name, "peer": backend, "us": tenths(us), "min": tenths(min), "max": tenths(max),
+        "gb_s": (bytes as f64 / us / 1e3).round() as u64, "checked": checked, "gpu": stream.context().name()?,
+    });
+    if workload.is_gemm() {
+        line["tflop_s"] = json!((workload.flops()? / us / 1e6).round() as u64);
+    }
+    Ok(line)
+}
+
+fn launch_once(stream: &Stream, workload: &Workload, backend: &str) -> Result<Value> {
+    jobs::build(stream, workload, backend)?.launch(stream)?;
+    stream.synchronize()?;
+    Ok(json!({"launched": workload.name, "backend": backend}))
+}
+
+fn main() -> Result<ExitCode> {
+    let Arguments { name_parts, workloads, measure, quick } = Arguments::parse();
+    if measure == Measure::Compiles {
+        host::compile_times()?.iter().for_each(|line| println!("{line}"));
+        return Ok(ExitCode::SUCCESS);
+    }
+    let mut workloads = workloads::load(workloads.as_deref())?;
+    workloads.retain(|workload| name_parts.is_empty() || name_parts.iter().any(|part| workload.name.contains(part)));
+    ensure!(!workloads.is_empty(), "no workload has a name with any of {name_parts:?}");
+
+    let (stream, mut status) = (timing::stream()?, ExitCode::SUCCESS);
+    for workload in &workloads {
+        if !jobs::exists(workload) {
+            eprintln!("{} skipped: Fusewire has no \"{}\"", workload.name, workload.op);
+            continue;
+        }
+        for backend in jobs::backends(workload).iter().take(if quick { 1 } else { usize::MAX }) {
+            let line = match measure {
+                Measure::Calls => host::call_cost(workload, backend),
+                Measure::Once => launch_once(&stream, workload, backend),
+                _ => time_kernels(&stream, workload, backend, !quick),
+            };
+            match line {
+                Ok(line) => println!("{line}"),
+                Err(error) => {
+                    eprintln!("{} ({backend}) failed: {error:#}", workload.name);
+                    status = ExitCode::FAILURE;
+                }
+            }
+        }
+    }
+    Ok(status)
+}

@@ -1,0 +1,79 @@
+//! What Fusewire costs the host: a cold compile, and a warm call beside a bare launch.
+
+use std::ptr;
+use std::time::Instant;
+
+use anyhow::Result;
+use fusewire_core::cudarc::driver::{result, sys};
+use fusewire_core::jit::{Arch, File, Nvrtc, Source, Unit};
+use fusewire_core::kernel::Coverage;
+use fusewire_testkit::{gpu, tracked_gpu};
+use serde_json::{Value, json};
+
+use crate::jobs::{self, Stream};
+use crate::workloads::Workload;
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// For each kernel, the seconds that NVRTC takes for `sm_90a`, over variants that cover every pair of options. It
+/// needs no GPU.
+pub fn compile_times() -> Result<Vec<Value>> {
+    let units = [
+        fusewire_core::kernel::catalogue(Coverage::Pairs),
+        fusewire_padding::catalogue(Coverage::Pairs),
+        fusewire_transpose::catalogue(Coverage::Pairs),
+        fusewire_hadamard::catalogue(Coverage::Pairs),
+        fusewire_grouped_gemm::catalogue(Arch::HOPPER, Coverage::Pairs),
+    ]
+    .concat();
+    let time = |unit: &Unit| -> Result<(&'static str, f64)> {
+        let (nvrtc, start) = (Nvrtc::get()?, Instant::now());
+        nvrtc.compile(unit, Arch::HOPPER)?;
+        Ok((unit.source.entry(), start.elapsed().as_secs_f64()))
+    };
+    let times: Vec<(&str, f64)> = units.iter().map(time).collect::<Result<_>>()?;
+    let lines = times.chunk_by(|a, b| a.0 == b.0).map(|variants| {
+        let seconds: Vec<f64> = variants.iter().map(|(_, seconds)| (seconds * 100.0).round() / 100.0).collect();
+        let slowest = seconds.iter().copied().fold(0.0, f64::max);
+        json!({"compile": variants[0].0, "variants": seconds.len(), "max_s": slowest, "median_s": median(seconds)})
+    });
+    Ok(lines.collect())
+}
+
+/// The microseconds that `call` holds the host: the median of 101 bursts that are too short to fill the queue.
+fn host_time(stream: &Stream, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
+    const BURST: u32 = 100;
+    let mut burst = || -> Result<f64> {
+        stream.synchronize()?;
+        let start = Instant::now();
+        (0..BURST).try_for_each(|_| call())?;
+        Ok(start.elapsed().as_secs_f64() * 1e6 / f64::from(BURST))
+    };
+    Ok((median((0..101).map(|_| burst()).collect::<Result<_>>()?) * 100.0).round() / 100.0)
+}
+
+/// An empty kernel with no parameters, launched straight through the driver.
+fn bare_launch(stream: &Stream) -> Result<f64> {
+    let file = File { path: "bench/empty.cu", text: "extern \"C\" __global__ void empty() {}" };
+    let unit = Unit { source: Source { file, headers: &[] }, constants: Vec::new() };
+    let code = fusewire_core::jit::code(&unit, fusewire_core::Device::of(stream.context())?.arch)?;
+    // SAFETY: the code is the compiler's whole output.
+    let function = unsafe { result::module::get_function(result::module::load_data(code.as_ptr().cast())?, c"empty".into())? };
+    host_time(stream, || {
+        // SAFETY: the kernel takes nothing and does nothing.
+        Ok(unsafe { sys::cuLaunchKernel(function, 1, 1, 1, 32, 1, 1, 0, stream.cu_stream(), ptr::null_mut(), ptr::null_mut()) }.result()?)
+    })
+}
+
+/// The host's time for one call of `workload`, with cudarc's event tracking off and on.
+pub fn call_cost(workload: &Workload, backend: &str) -> Result<Value> {
+    let cost = |stream: Stream| -> Result<f64> {
+        let mut job = jobs::build(&stream, workload, backend)?;
+        host_time(&stream, || Ok(job.launch(&stream)?))
+    };
+    let (bare, untracked, tracked) = (bare_launch(&gpu())?, cost(gpu())?, cost(tracked_gpu())?);
+    Ok(json!({"call": workload.name, "backend": backend, "bare_us": bare, "host_us": untracked, "tracked_host_us": tracked}))
+}

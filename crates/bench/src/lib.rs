@@ -1,0 +1,6 @@
+//! Fusewire's workloads. The `bench` and `demo` programs and the criterion benchmarks all run these jobs.
+
+pub mod host;
+pub mod jobs;
+pub mod timing;
+pub mod workloads;

@@ -1,0 +1,150 @@
+//! The workload file, whose format the peer scripts share.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use fusewire_core::MAX_EXTENT;
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+struct File {
+    #[serde(default)]
+    routings: HashMap<String, Vec<usize>>,
+    workloads: Vec<Workload>,
+}
+
+/// One operation at one shape. Which fields it needs depends on `op`.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Workload {
+    /// What results call it.
+    pub name: String,
+    /// The operation.
+    pub op: String,
+    routing: Option<String>,
+    #[serde(skip)]
+    sizes: Option<Vec<usize>>,
+    /// The sides of square tensors, in place of a routing.
+    pub squares: Option<Vec<usize>>,
+    #[serde(flatten)]
+    numbers: HashMap<String, serde_json::Value>,
+}
+
+/// The workloads in `file`, or the project's own.
+pub fn load(file: Option<&Path>) -> Result<Vec<Workload>> {
+    let Some(path) = file else { return parse(include_str!("../peers/workloads.json")) };
+    let text = std::fs::read_to_string(path).map_err(anyhow::Error::from);
+    text.and_then(|text| parse(&text)).with_context(|| format!("cannot read the workloads in {}", path.display()))
+}
+
+fn parse(text: &str) -> Result<Vec<Workload>> {
+    let File { routings, mut workloads } = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+    for workload in &mut workloads {
+        workload.sizes = workload.routing.as_ref().and_then(|name| routings.get(name)).cloned();
+    }
+    Ok(workloads)
+}
+
+impl Workload {
+    /// A field such as `rows`, `cols`, `n` or `k`.
+    pub fn number(&self, field: &str) -> Result<usize> {
+        let value = self.numbers.get(field).with_context(|| format!("it has no \"{field}\""))?;
+        let number = value.as_u64().filter(|&number| number <= MAX_EXTENT as u64);
+        Ok(number.with_context(|| format!("\"{field}\" is {value}, but must be a whole number up to {MAX_EXTENT}"))? as usize)
+    }
+
+    /// Whether it names a routing.
+    pub fn is_routed(&self) -> bool {
+        self.routing.is_some()
+    }
+
+    /// The rows of each group.
+    pub fn sizes(&self) -> Result<&[usize]> {
+        let name = self.routing.as_ref().context("it has no \"routing\"")?;
+        let sizes = self.sizes.as_deref().with_context(|| format!("the file has no routing \"{name}\""))?;
+        ensure!(sizes.iter().all(|&size| size <= MAX_EXTENT), "routing \"{name}\" has a group of over {MAX_EXTENT} rows");
+        Ok(sizes)
+    }
+
+    /// What groups are padded to a multiple of.
+    pub fn align(&self) -> Result<usize> {
+        let align = if self.numbers.contains_key("align") { self.number("align")? } else { 128 };
+        ensure!(align > 0, "\"align\" is 0");
+        Ok(align)
+    }
+
+    /// The rows of each group after padding.
+    pub fn padded_sizes(&self) -> Result<Vec<usize>> {
+        let align = self.align()?;
+        Ok(self.sizes()?.iter().map(|size| size.next_multiple_of(align)).collect())
+    }
+
+    /// The bytes that the operation must read plus write, as the peers count them: without scales and bias gradients.
+    pub fn least_bytes(&self) -> Result<usize> {
+        if let Some(sides) = &self.squares {
+            let extra = self.number("extra_rows")?;
+            return Ok(sides.iter().map(|side| 2 * side * (2 * side + extra)).sum());
+        }
+        if !self.is_routed() {
+            let each = match self.op.as_str() {
+                "transpose" | "rht16_amax" => 2,
+                "nvfp4_rht" => 3,
+                "current_scaling" | "dbias_dgelu" => 6,
+                "dswiglu" => 10,
+                _ => 4,
+            };
+            return Ok((self.number("rows")? * self.number("cols")?).saturating_mul(each));
+        }
+        let (rows, padded): (usize, usize) = (self.sizes()?.iter().sum(), self.padded_sizes()?.iter().sum());
+        if self.is_gemm() {
+            let (n, k, used) = (self.number("n")?, self.number("k")?, self.sizes()?.iter().filter(|&&size| size > 0).count());
+            let (x, weights, y) = (rows * k, used * k * n, rows * n);
+            return Ok(match self.op.as_str() {
+                "fprop_fp8" => x + weights + 2 * y,
+                "dgrad_fp8" => 2 * x + weights + y,
+                "wgrad_fp8" => x + 2 * weights + y,
+                _ => 2 * (x + weights + y),
+            });
+        }
+        let each_col = match self.op.as_str() {
+            "unpad" => 4 * rows,
+            "multi_cast_transpose" => 4 * padded,
+            "nvfp4_rht" => 3 * padded,
+            _ => 2 * (rows + padded),
+        };
+        Ok(self.number("cols")?.saturating_mul(each_col))
+    }
+
+    /// Whether it is a grouped GEMM.
+    pub fn is_gemm(&self) -> bool {
+        matches!(self.op.trim_end_matches("_fp8"), "fprop" | "dgrad" | "wgrad")
+    }
+
+    /// The floating-point operations of a GEMM.
+    pub fn flops(&self) -> Result<f64> {
+        Ok(2.0 * self.sizes()?.iter().sum::<usize>() as f64 * self.number("n")? as f64 * self.number("k")? as f64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_are_counted_as_the_peers_count_them() {
+        let workloads = load(None).unwrap();
+        let bytes = |name: &str| workloads.iter().find(|w| w.name == name).unwrap().least_bytes().unwrap();
+        assert_eq!(bytes("dswiglu/16384x4096"), 10 * 16384 * 4096);
+        assert_eq!(bytes("fprop/qwen3"), 2 * (65536 * (2048 + 1536) + 128 * 2048 * 1536));
+    }
+
+    #[test]
+    fn a_bad_workload_spoils_only_itself() {
+        let text = "\u{feff}{\"workloads\": [\r\n{\"name\": \"a\", \"op\": \"pad\", \"routing\": \"lost\"},\r\n\
+                    {\"name\": \"b\", \"op\": \"transpose\", \"rows\": 2, \"cols\": 3, \"k\": -1}]}";
+        let workloads = parse(text).unwrap();
+        assert_eq!(workloads[0].least_bytes().unwrap_err().to_string(), "the file has no routing \"lost\"");
+        assert_eq!(workloads[1].least_bytes().unwrap(), 12);
+        assert!(workloads[1].number("k").is_err());
+    }
+}

@@ -1,0 +1,54 @@
+//! Activation functions and their derivatives on the CPU. The device twin is `activations.cuh`.
+
+/// An activation function `f`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Activation {
+    /// GELU in its tanh form.
+    Gelu,
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// `x * sigmoid(1.702 * x)`.
+    QuickGelu,
+    /// `max(x, 0)`. NaN gives 0.
+    Relu,
+    /// The square of [`Relu`](Self::Relu).
+    SquaredRelu,
+}
+
+impl Activation {
+    /// All of them.
+    pub const ALL: &[Self] = &[Self::Gelu, Self::Silu, Self::QuickGelu, Self::Relu, Self::SquaredRelu];
+
+    /// `f(x)` and `f'(x)`. The smooth ones are computed in FP64 and rounded once.
+    pub fn evaluate(self, x: f32) -> (f32, f32) {
+        match self {
+            Self::Gelu => {
+                // 0.5 + 0.5 * tanh(u) is sigmoid(2u), which loses no digits where x is negative.
+                let (x, twice) = (f64::from(x), 2.0 * 0.797_884_56);
+                times_sigmoid(x, twice * x * (1.0 + 0.044_715 * x * x), twice * (1.0 + 3.0 * 0.044_715 * x * x))
+            }
+            Self::Silu => swish(x, 1.0),
+            Self::QuickGelu => swish(x, 1.702),
+            Self::Relu if x > 0.0 => (x, 1.0),
+            Self::SquaredRelu if x > 0.0 => (x * x, 2.0 * x),
+            Self::Relu | Self::SquaredRelu => (0.0, 0.0),
+        }
+    }
+
+    /// Whether the GPU may differ from [`evaluate`](Self::evaluate) by rounding error.
+    pub const fn is_smooth(self) -> bool {
+        !matches!(self, Self::Relu | Self::SquaredRelu)
+    }
+}
+
+/// `x * sigmoid(alpha * x)` and its derivative.
+pub fn swish(x: f32, alpha: f32) -> (f32, f32) {
+    times_sigmoid(x.into(), f64::from(alpha) * f64::from(x), alpha.into())
+}
+
+/// `x * sigmoid(u)` and its derivative, where `u` depends on `x` with the slope `du`.
+fn times_sigmoid(x: f64, u: f64, du: f64) -> (f32, f32) {
+    let sigmoid = 1.0 / (1.0 + (-u).exp());
+    ((x * sigmoid) as f32, (sigmoid + x * du * sigmoid * (1.0 - sigmoid)) as f32)
+}

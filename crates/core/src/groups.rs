@@ -1,0 +1,151 @@
+//! Row groups whose sizes live on the device. The device twin is `groups.cuh`.
+
+use std::{ops::Range, sync::Arc};
+
+use cudarc::driver::{CudaSlice, CudaStream, CudaViewMut};
+
+use crate::{MAX_EXTENT, Result, ensure};
+
+/// Splits the rows of a buffer into consecutive groups, one per expert.
+///
+/// Group `g` is rows `offsets[g]..offsets[g + 1]`. The offsets are on the device and the host never reads them,
+/// so a kernel may compute them, and a captured graph follows them when they change. Groups may be empty and
+/// need no alignment. Rows outside every group are spare: they affect nothing and are never written.
+///
+/// Kernels do not trust the offsets. They raise each to the largest before it, clamp it to the buffer, and if
+/// that changed any, set a flag that stays set until [`take_fault`](Self::take_fault).
+#[derive(Debug)]
+pub struct Groups {
+    offsets: Offsets,
+    pub(crate) fault: CudaSlice<u32>,
+    expected_rows: Option<usize>,
+}
+
+#[derive(Debug)]
+enum Offsets {
+    Owned(CudaSlice<i32>),
+    Foreign(Foreign),
+}
+
+/// A slice over memory that someone else frees. It is `None` only while it is dropped.
+#[derive(Debug)]
+struct Foreign(Option<CudaSlice<i32>>);
+
+impl Drop for Foreign {
+    fn drop(&mut self) {
+        self.0.take().map(CudaSlice::leak);
+    }
+}
+
+impl Groups {
+    /// Uploads groups of `sizes` rows, starting at row 0.
+    pub fn from_sizes(stream: &Arc<CudaStream>, sizes: &[usize]) -> Result<Self> {
+        Self::from_offsets(stream.clone_htod(&offsets_of(sizes)?)?)
+    }
+
+    /// Takes over offsets that are on the device already: one more than there are groups.
+    pub fn from_offsets(offsets: CudaSlice<i32>) -> Result<Self> {
+        let (stream, len) = (offsets.stream().clone(), offsets.len());
+        Self::new(&stream, len, Offsets::Owned(offsets))
+    }
+
+    /// Uses `len` offsets that cudarc does not own.
+    ///
+    /// # Safety
+    /// They must stay readable and writable in the stream's context for as long as the groups are in use.
+    pub unsafe fn from_raw(stream: &Arc<CudaStream>, address: u64, len: usize) -> Result<Self> {
+        // SAFETY: the caller vouches for the memory, and `Foreign` keeps cudarc from freeing it.
+        let slice = unsafe { stream.upgrade_device_ptr(address, len) };
+        Self::new(stream, len, Offsets::Foreign(Foreign(Some(slice))))
+    }
+
+    fn new(stream: &Arc<CudaStream>, len: usize, offsets: Offsets) -> Result<Self> {
+        ensure!(len > 0, Shape, "offsets", "is empty, but G groups need G + 1 offsets");
+        ensure!(len <= MAX_EXTENT, Limit, "offsets", "has {len} entries, but the limit is {MAX_EXTENT}");
+        Ok(Self { offsets, fault: stream.alloc_zeros(1)?, expected_rows: None })
+    }
+
+    /// Says how many rows the groups usually cover in all, when that is far fewer than the buffer holds. It
+    /// steers the choice of kernel and never changes a result's correctness.
+    pub fn expecting_rows(self, rows: usize) -> Self {
+        Self { expected_rows: Some(rows), ..self }
+    }
+
+    /// The hint given to [`expecting_rows`](Self::expecting_rows).
+    pub fn expected_rows(&self) -> Option<usize> {
+        self.expected_rows
+    }
+
+    /// The number of groups.
+    pub fn count(&self) -> usize {
+        self.offsets().len() - 1
+    }
+
+    /// The offsets.
+    pub fn offsets(&self) -> &CudaSlice<i32> {
+        match &self.offsets {
+            Offsets::Owned(slice) | Offsets::Foreign(Foreign(Some(slice))) => slice,
+            Offsets::Foreign(Foreign(None)) => unreachable!("only a drop takes the slice"),
+        }
+    }
+
+    /// The offsets, for a copy or a kernel to overwrite.
+    pub fn offsets_mut(&mut self) -> CudaViewMut<'_, i32> {
+        match &mut self.offsets {
+            Offsets::Owned(slice) | Offsets::Foreign(Foreign(Some(slice))) => slice.as_view_mut(),
+            Offsets::Foreign(Foreign(None)) => unreachable!("only a drop takes the slice"),
+        }
+    }
+
+    /// Replaces the offsets in place, so that a captured graph sees the new ones.
+    pub fn set_sizes(&mut self, stream: &Arc<CudaStream>, sizes: &[usize]) -> Result<()> {
+        let count = self.count();
+        ensure!(sizes.len() == count, Shape, "sizes", "has {} entries, but there are {count} groups", sizes.len());
+        Ok(stream.memcpy_htod(&offsets_of(sizes)?, &mut self.offsets_mut())?)
+    }
+
+    /// Waits for `stream`, returns whether a kernel met bad offsets or row indices, and clears the flag.
+    pub fn take_fault(&mut self, stream: &Arc<CudaStream>) -> Result<bool> {
+        // Kernels raise the flag through a shared borrow, so cudarc tracks them as readers. Only an exclusive
+        // access waits for those.
+        drop(cudarc::driver::DevicePtrMut::device_ptr_mut(&mut self.fault, stream));
+        let raised = stream.clone_dtoh(&self.fault)?;
+        stream.memset_zeros(&mut self.fault)?;
+        stream.synchronize()?;
+        Ok(raised[0] != 0)
+    }
+}
+
+fn offsets_of(sizes: &[usize]) -> Result<Vec<i32>> {
+    let ends = group_ranges(sizes, MAX_EXTENT)?.into_iter().map(|rows| rows.end as i32);
+    Ok(std::iter::once(0).chain(ends).collect())
+}
+
+/// The rows of each group of `sizes`, which must fit in a buffer of `rows`.
+pub fn group_ranges(sizes: &[usize], rows: usize) -> Result<Vec<Range<usize>>> {
+    let total: u128 = sizes.iter().map(|&size| size as u128).sum();
+    ensure!(total <= rows as u128, Shape, "sizes", "add up to {total} rows, but at most {rows} fit");
+    let ranges = sizes.iter().scan(0, |end, size| {
+        *end += size;
+        Some(*end - size..*end)
+    });
+    Ok(ranges.collect())
+}
+
+/// The rows that `groups` groups of `rows` rows in all can take, whatever the routing, once each is padded to a
+/// multiple of `multiple`.
+pub fn padded_capacity(rows: usize, groups: usize, multiple: usize) -> Result<usize> {
+    ensure!(multiple > 0, Value, "multiple", "is 0, but must be at least 1");
+    ensure!(multiple <= MAX_EXTENT, Limit, "multiple", "is {multiple}, but the limit is {MAX_EXTENT}");
+    // At worst, every group that has a row at all ends one row past a multiple.
+    let (used, step) = (groups.min(rows) as u128, multiple as u128);
+    let capacity = if used == 0 { 0 } else { (rows as u128 + used * (step - 1)) / step * step };
+    ensure!(
+        capacity <= MAX_EXTENT as u128,
+        Limit,
+        "groups",
+        "can take {capacity} rows when {groups} of them pad {rows} rows to multiples of {multiple}, \
+         but the limit is {MAX_EXTENT}"
+    );
+    Ok(capacity as usize)
+}

@@ -1,0 +1,158 @@
+//! One call of an operation: its stream, the buffers that it has bound, and its launches.
+
+use std::cell::Cell;
+use std::ptr;
+
+use cudarc::driver::{CudaStream, SyncOnDrop, sys};
+
+use super::{Device, Function, GroupsRecord, Kernel, Matrix};
+use crate::buffer::Acquired;
+use crate::{Buffer, BufferMut, Groups, MAX_EXTENT, Result, Shape, Tensor, TensorMut, ensure};
+
+thread_local! {
+    static WARMING_UP: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `calls` with launches switched off on this thread. Every operation in it checks its arguments, compiles
+/// its kernels and loads them, and then touches no buffer. The same calls are warm afterwards, for any row
+/// counts and routing that lead to the same configs.
+pub fn warm_up<T>(calls: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            WARMING_UP.set(self.0);
+        }
+    }
+
+    let _restore = Restore(WARMING_UP.replace(true));
+    calls()
+}
+
+/// The launches of one operation. Binding a buffer orders the stream after its earlier users, where cudarc
+/// tracks them, and dropping the call records this use.
+pub struct Call<'a> {
+    stream: &'a CudaStream,
+    device: Device,
+    context_id: u64,
+    guards: Vec<SyncOnDrop<'a>>,
+}
+
+impl<'a> Call<'a> {
+    /// Makes the stream's context current on this thread.
+    pub fn new(stream: &'a CudaStream) -> Result<Self> {
+        let context = stream.context();
+        context.bind_to_thread()?;
+        let mut context_id = 0;
+        // SAFETY: the stream keeps its context alive.
+        unsafe { sys::cuCtxGetId(context.cu_ctx(), &mut context_id) }.result()?;
+        Ok(Self { stream, device: Device::of(context)?, context_id, guards: Vec::new() })
+    }
+
+    /// The GPU that it runs on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Binds an input.
+    pub fn read(&mut self, argument: &'static str, tensor: Tensor<'a>) -> Result<Matrix> {
+        let acquired = tensor.memory.acquire(argument, self.stream)?;
+        self.matrix(argument, acquired, tensor.shape, tensor.pitch)
+    }
+
+    /// Binds an output.
+    pub fn write(&mut self, argument: &'static str, tensor: TensorMut<'a>) -> Result<Matrix> {
+        let acquired = tensor.memory.acquire(argument, self.stream)?;
+        self.matrix(argument, acquired, tensor.shape, tensor.pitch)
+    }
+
+    /// Binds an input of at least `len` elements, and returns its address.
+    pub fn read_buffer<T>(&mut self, argument: &'static str, buffer: Buffer<'a, T>, len: usize) -> Result<u64> {
+        ensure!(buffer.len >= len, Shape, argument, "has {} elements, but needs {len}", buffer.len);
+        self.hold(argument, buffer.memory.acquire(argument, self.stream)?, align_of::<T>())
+    }
+
+    /// Binds an output of at least `len` elements, and returns its address.
+    pub fn write_buffer<T>(&mut self, argument: &'static str, buffer: BufferMut<'a, T>, len: usize) -> Result<u64> {
+        ensure!(buffer.len >= len, Shape, argument, "has {} elements, but needs {len}", buffer.len);
+        self.hold(argument, buffer.memory.acquire(argument, self.stream)?, align_of::<T>())
+    }
+
+    /// Binds `groups` as they split a buffer of `rows`.
+    pub fn groups(&mut self, groups: &'a Groups, rows: usize) -> Result<GroupsRecord> {
+        Ok(GroupsRecord {
+            offsets: self.read_buffer("groups", groups.offsets().into(), 1)?,
+            fault: self.read_buffer("groups", (&groups.fault).into(), 1)?,
+            count: groups.count() as u32,
+            rows: rows as u32,
+        })
+    }
+
+    /// Finds or compiles `kernel`. An operation loads all its kernels before it launches the first, so that a
+    /// failure leaves its outputs alone.
+    pub fn load<K: Kernel>(&self, kernel: K) -> Result<Function<K>> {
+        K::program().function(kernel, self.context_id, self.device.arch)
+    }
+
+    /// Enqueues `blocks` blocks, if there are any.
+    ///
+    /// # Safety
+    /// `function` must come from this call. With these `params` the kernel must stay inside the buffers that
+    /// the call has bound, and it must run `await_earlier_kernels` before it touches them.
+    pub unsafe fn launch<K: Kernel>(&self, function: Function<K>, blocks: u64, params: &K::Params) -> Result<()> {
+        use sys::CUlaunchAttributeID::{
+            CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+        };
+
+        ensure!(blocks <= MAX_EXTENT as u64, Limit, "input", "needs {blocks} blocks, but a grid has {MAX_EXTENT}");
+        if blocks == 0 || WARMING_UP.get() {
+            return Ok(());
+        }
+        // SAFETY: both are C structs for which all zeros is a valid value.
+        let (mut attributes, mut config): ([sys::CUlaunchAttribute; 2], sys::CUlaunchConfig) =
+            unsafe { std::mem::zeroed() };
+        if self.device.dependent_launch {
+            attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            attributes[0].value.programmaticStreamSerializationAllowed = 1;
+            config.numAttrs += 1;
+        }
+        if function.block.cluster > 1 {
+            let attribute = &mut attributes[config.numAttrs as usize];
+            attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+            attribute.value.clusterDim.x = function.block.cluster;
+            (attribute.value.clusterDim.y, attribute.value.clusterDim.z) = (1, 1);
+            config.numAttrs += 1;
+        }
+        (config.gridDimX, config.gridDimY, config.gridDimZ) = (blocks as u32, 1, 1);
+        (config.blockDimX, config.blockDimY, config.blockDimZ) = (function.block.threads, 1, 1);
+        config.sharedMemBytes = function.block.shared_bytes;
+        config.hStream = self.stream.cu_stream();
+        config.attrs = attributes.as_mut_ptr();
+        let mut arguments = [ptr::from_ref(params).cast_mut().cast()];
+        // SAFETY: the kernel asserts the size of its one parameter, which the driver copies before it returns.
+        // The caller vouches for the rest.
+        unsafe { sys::cuLaunchKernelEx(&config, function.handle, arguments.as_mut_ptr(), ptr::null_mut()) }.result()?;
+        Ok(())
+    }
+
+    pub(crate) fn tracks_events(&self) -> bool {
+        self.stream.context().is_managing_stream_synchronization()
+    }
+
+    fn matrix(&mut self, argument: &'static str, acquired: Acquired<'a>, shape: Shape, pitch: usize) -> Result<Matrix> {
+        let address = self.hold(argument, acquired, shape.dtype.bytes(1))?;
+        Ok(Matrix { address, pitch: pitch as u64, rows: shape.rows as u32, cols: shape.cols as u32 })
+    }
+
+    fn hold(&mut self, argument: &'static str, (address, guard): Acquired<'a>, alignment: usize) -> Result<u64> {
+        // A guard with nothing to record is dropped here, so a call allocates only when events are tracked.
+        self.guards.extend(guard.filter(|guard| !matches!(guard, SyncOnDrop::Record(None))));
+        ensure!(
+            address.is_multiple_of(alignment as u64),
+            Memory,
+            argument,
+            "starts at {address:#x}, but its elements need a multiple of {alignment}"
+        );
+        Ok(address)
+    }
+}

@@ -1,0 +1,50 @@
+//! How a copy of whole rows is cut into chunks. The device twin is `chunk.cuh`.
+
+use super::{Block, Matrix};
+use crate::constants;
+
+/// The size of the words that a copy moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Chunking {
+    word_shift: u32,
+}
+
+impl Chunking {
+    /// Words of 1, 2, 4, 8 and 16 bytes.
+    pub const ALL: &[Self] = &[Self::of(0), Self::of(1), Self::of(2), Self::of(3), Self::of(4)];
+    /// The block that takes one chunk.
+    pub const BLOCK: Block = Block::of(256);
+
+    const fn of(word_shift: u32) -> Self {
+        Self { word_shift }
+    }
+
+    /// The widest words that divide the address, pitch and row of every matrix. Each comes with the bytes of
+    /// its rows.
+    pub fn widest<'a>(matrices: impl IntoIterator<Item = (&'a Matrix, usize)>) -> Self {
+        let used = matrices.into_iter().filter(|(matrix, _)| matrix.rows > 0);
+        let bits = used.fold(16, |bits, (matrix, row_bytes)| bits | matrix.address | matrix.pitch | row_bytes as u64);
+        Self::of(bits.trailing_zeros())
+    }
+
+    /// The words in a row of `row_bytes`.
+    pub fn row_words(self, row_bytes: usize) -> u32 {
+        (row_bytes >> self.word_shift) as u32
+    }
+
+    /// The chunks in `rows` rows of `row_bytes`.
+    pub fn chunks(self, rows: u32, row_bytes: usize) -> u64 {
+        let shift = (Self::BLOCK.threads * self.words_per_thread()).ilog2();
+        (u64::from(rows) * u64::from(self.row_words(row_bytes)) + (1 << shift) - 1) >> shift
+    }
+
+    /// `WORD_BYTES` and `WORDS`.
+    pub fn constants(self) -> Vec<(&'static str, String)> {
+        constants!(WORD_BYTES = 1 << self.word_shift, WORDS = self.words_per_thread())
+    }
+
+    /// Narrow words come in greater numbers, to keep enough bytes in flight.
+    fn words_per_thread(self) -> u32 {
+        if self.word_shift == 4 { super::tune("WORDS", 4) } else { 8 }
+    }
+}

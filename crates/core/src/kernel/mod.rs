@@ -1,0 +1,45 @@
+//! What a family crate needs to describe, load and launch its kernels.
+//!
+//! An operation checks its shapes, opens a [`Call`], binds its arguments to get their addresses, picks a
+//! [`Kernel`] variant, loads it and launches it.
+
+mod argument;
+mod call;
+mod chunk;
+mod clear;
+mod column_sums;
+mod coverage;
+mod device;
+mod program;
+mod records;
+mod tiling;
+mod tma;
+
+pub use argument::{Argument, Input};
+pub use call::{Call, warm_up};
+pub use chunk::Chunking;
+pub use clear::Clear;
+pub use column_sums::{ColumnSums, Summands};
+pub use coverage::Coverage;
+pub use device::Device;
+pub use program::{Block, Function, Kernel, Program};
+pub use records::{GroupsRecord, Matrix, QuantizedRecord, ScalesRecord, Side};
+pub use tiling::{TILE, TILE_THREADS, Tiling};
+pub use tma::TensorMap;
+
+pub use crate::groups::group_ranges;
+pub use crate::list::Table;
+pub use crate::quantized::ScaleBlock;
+
+/// The variants of this crate's own kernels.
+pub fn catalogue(coverage: Coverage) -> Vec<crate::jit::Unit> {
+    [coverage.select([Clear]), column_sums::catalogue(coverage), crate::quantized::catalogue(coverage)].concat()
+}
+
+/// TUNING
+pub fn tune(name: &str, default: u32) -> u32 {
+    static VALUES: std::sync::LazyLock<Vec<(String, u32)>> = std::sync::LazyLock::new(|| {
+        std::env::vars().filter_map(|(k, v)| Some((k.strip_prefix("T_")?.to_owned(), v.parse().ok()?))).collect()
+    });
+    VALUES.iter().find(|(k, _)| k == name).map_or(default, |(_, v)| *v)
+}

@@ -1,0 +1,75 @@
+//! Arguments as kernels see them. Each struct has a twin under `kernels/common/` that asserts the same size.
+
+use bytemuck::{Pod, Zeroable};
+
+/// `Matrix` in `base.cuh`. The default stands for an argument that is absent.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Matrix {
+    /// The address of the first element.
+    pub address: u64,
+    /// Bytes from one row to the next.
+    pub pitch: u64,
+    /// Its rows.
+    pub rows: u32,
+    /// Elements in a row.
+    pub cols: u32,
+}
+
+impl Matrix {
+    /// Whether every row starts at a multiple of `bytes`, which is a power of two.
+    pub fn is_aligned(&self, bytes: u64) -> bool {
+        (self.address | self.pitch) & (bytes - 1) == 0
+    }
+}
+
+/// `Groups` in `groups.cuh`.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct GroupsRecord {
+    /// The address of `count + 1` offsets.
+    pub offsets: u64,
+    /// The address of the sticky flag.
+    pub fault: u64,
+    /// The number of groups.
+    pub count: u32,
+    /// The rows of the buffer, to which the offsets are clamped.
+    pub rows: u32,
+}
+
+/// `Scales` in `quantized.cuh`: one scale per line and block, padded in both.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct ScalesRecord {
+    /// The address of the first scale, or 0.
+    pub address: u64,
+    /// Lines that have scales.
+    pub lines: u32,
+    /// Blocks along a line.
+    pub blocks: u32,
+    /// Lines with the padding.
+    pub padded_lines: u32,
+    /// Blocks with the padding.
+    pub padded_blocks: u32,
+}
+
+/// `Side` in `quantized.cuh`: one direction of a quantized tensor.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Side {
+    /// The codes.
+    pub data: Matrix,
+    /// What they are multiplied by.
+    pub scales: ScalesRecord,
+}
+
+/// `Quantized` in `quantized.cuh`.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct QuantizedRecord {
+    /// Rowwise, then columnwise.
+    pub sides: [Side; 2],
+}
+
+const _: () = assert!(size_of::<Matrix>() == 24 && size_of::<GroupsRecord>() == 24);
+const _: () = assert!(size_of::<ScalesRecord>() == 24 && size_of::<QuantizedRecord>() == 96);

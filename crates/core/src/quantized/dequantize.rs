@@ -1,0 +1,135 @@
+//! From codes and scales back to F32, F16 or BF16.
+
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::CudaStream;
+
+use super::{Direction, Grouping, Quantized, Scaling};
+use crate::jit::Unit;
+use crate::kernel::{Block, Call, Coverage, Kernel, Matrix, Program, Side, TILE_THREADS, Tiling};
+use crate::{DType, Groups, HostTensor, Result, Shape, Shaped, Tensor, TensorMut, constants, embed};
+
+/// Multiplies the codes of a quantized tensor by their scales.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Dequantize<'a> {
+    x: Quantized<Tensor<'a>>,
+    direction: Direction,
+    groups: Option<&'a Groups>,
+}
+
+impl<'a> Dequantize<'a> {
+    /// Reads the `direction` part of `x`.
+    pub fn new(x: Quantized<Tensor<'a>>, direction: Direction) -> Self {
+        Self { x, direction, groups: None }
+    }
+
+    /// The routing of a [`Routed`](Grouping::Routed) tensor.
+    pub fn groups(self, groups: &'a Groups) -> Self {
+        Self { groups: Some(groups), ..self }
+    }
+
+    /// Writes the values to `out`, which is F32, F16 or BF16. Whatever the direction, it has the rows and columns
+    /// of the matrix that was quantized.
+    pub fn run(self, stream: &CudaStream, out: TensorMut<'_>) -> Result<()> {
+        let (layout, output) = (self.x.layout(), out.shape().dtype);
+        check(layout.shape(), out.shape())?;
+        let mut call = Call::new(stream)?;
+        let params = Params {
+            tiling: Tiling::of_layout(&mut call, &layout, self.groups)?,
+            x: call.read_side("x", &self.x, self.direction)?,
+            out: call.write("out", out)?,
+        };
+        let function = call.load(Variant {
+            input: layout.shape().dtype,
+            output,
+            scaling: layout.scaling(),
+            columnwise: self.direction == Direction::Columnwise,
+            routed: matches!(layout.grouping(), Grouping::Routed(_)),
+            aligned: params.x.data.has_whole_lines(),
+        })?;
+        // SAFETY: `x` has the shapes of its layout, which the tiling and `out` have too.
+        unsafe { call.launch(function, params.tiling.blocks(), &params) }
+    }
+}
+
+fn check(x: Shape, out: Shape) -> Result<()> {
+    x.must_hold("x", DType::FP8)?;
+    out.must_hold("out", DType::WIDE)?;
+    out.must_be("out", Shape { dtype: out.dtype, ..x })
+}
+
+/// [`Dequantize`] on the CPU. `sizes` is the routing of a routed tensor; its spare rows come out as zeros.
+pub fn reference(
+    x: &Quantized<HostTensor>,
+    direction: Direction,
+    sizes: Option<&[usize]>,
+    dtype: DType,
+) -> Result<HostTensor> {
+    let (layout, part) = (x.layout(), x.required("x", direction)?);
+    let mut out = HostTensor::zeros(Shape { dtype, ..layout.shape() });
+    check(layout.shape(), out.shape())?;
+    for block in layout.blocks(direction, sizes)? {
+        let scale = part.scale_inv.as_ref().map_or(1.0, |scales| scales.get(block.scale.0, block.scale.1));
+        for row in block.real_rows.clone() {
+            for col in block.cols.clone() {
+                let (at_row, at_col) = block.place(row, col);
+                out.set(row, col, part.data.get(at_row, at_col) * scale);
+            }
+        }
+    }
+    Ok(out)
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Params {
+    tiling: Tiling,
+    x: Side,
+    out: Matrix,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Variant {
+    input: DType,
+    output: DType,
+    scaling: Scaling,
+    columnwise: bool,
+    routed: bool,
+    aligned: bool,
+}
+
+impl Kernel for Variant {
+    type Params = Params;
+
+    fn program() -> &'static Program<Self> {
+        static PROGRAM: Program<Variant> = Program::new(embed!("common" / "dequantize.cu"), &[]);
+        &PROGRAM
+    }
+
+    fn constants(&self) -> Vec<(&'static str, String)> {
+        constants!(
+            INPUT = self.input,
+            OUTPUT = self.output,
+            SCALING = self.scaling.constant(),
+            COLUMNWISE = self.columnwise,
+            ROUTED = self.routed,
+            ALIGNED = self.aligned,
+        )
+    }
+
+    fn block(&self) -> Block {
+        Block::of(TILE_THREADS)
+    }
+}
+
+pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
+    let all = crate::variants!(Variant {
+        output: DType::WIDE,
+        scaling: Scaling::FP8,
+        input: DType::FP8,
+        columnwise: &[false, true],
+        routed: &[false, true],
+        aligned: &[false, true],
+    });
+    coverage.select(all)
+}

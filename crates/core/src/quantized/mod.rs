@@ -1,0 +1,166 @@
+//! Quantized tensors: what a cast writes and a GEMM reads.
+
+mod dequantize;
+mod layout;
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+pub(crate) use dequantize::catalogue;
+pub use dequantize::{Dequantize, reference as dequantize_reference};
+pub use layout::{Direction, Grouping, LAYOUT_FORMAT, Layout, ScaleBlock, Scaling};
+
+use crate::kernel::{Call, Matrix, QuantizedRecord, Side};
+use crate::{DeviceTensor, Error, HostTensor, Result, Rule, Shape, Shaped, Tensor, TensorMut, View, ViewMut, ensure};
+
+/// The buffers of one direction of a quantized tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Part<T> {
+    /// The codes.
+    pub data: T,
+    /// What a code is multiplied by to give its value. Only a per-tensor scale may be left out.
+    pub scale_inv: Option<T>,
+}
+
+/// A quantized matrix, stored rowwise, columnwise or both.
+///
+/// `T` is what holds its buffers: [`TensorMut`] for an output, [`Tensor`] for an input, [`DeviceTensor`] to own
+/// them, or [`HostTensor`] for the CPU references.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quantized<T> {
+    layout: Layout,
+    parts: [Option<Part<T>>; 2],
+}
+
+impl<T: Shaped> Quantized<T> {
+    /// A tensor with no buffers yet.
+    pub fn new(layout: Layout) -> Self {
+        Self { layout, parts: [None, None] }
+    }
+
+    /// Adds the buffers of one direction, in the shapes that the layout gives. `data` may have a row stride;
+    /// `scale_inv` may not.
+    pub fn with(mut self, direction: Direction, data: T, scale_inv: Option<T>) -> Result<Self> {
+        data.shape().must_be("data", self.layout.data_shape(direction))?;
+        let scaling = self.layout.scaling();
+        match &scale_inv {
+            Some(scales) => scales.shape().must_be("scale_inv", self.layout.scale_shape(direction))?,
+            None => ensure!(scaling == Scaling::PerTensor, Value, "scale_inv", "is missing, but {scaling:?} needs it"),
+        }
+        self.parts[direction as usize] = Some(Part { data, scale_inv });
+        Ok(self)
+    }
+
+    /// A tensor whose buffers for `directions` come from `make`, which is given their shapes.
+    pub fn from_fn(
+        layout: Layout,
+        directions: &[Direction],
+        mut make: impl FnMut(Shape) -> Result<T>,
+    ) -> Result<Self> {
+        directions.iter().try_fold(Self::new(layout), |tensor, &direction| {
+            let data = make(layout.data_shape(direction))?;
+            tensor.with(direction, data, Some(make(layout.scale_shape(direction))?))
+        })
+    }
+
+    /// Its layout.
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// The buffers of one direction, if it has them.
+    pub fn part(&self, direction: Direction) -> Option<&Part<T>> {
+        self.parts[direction as usize].as_ref()
+    }
+
+    /// Like [`part`](Self::part), for a direction that the operation on `argument` cannot do without.
+    #[doc(hidden)]
+    pub fn required(&self, argument: &'static str, direction: Direction) -> Result<&Part<T>> {
+        let missing = || Error::invalid(argument, Rule::Value, format!("has no {direction:?} data"));
+        self.part(direction).ok_or_else(missing)
+    }
+
+    /// The same tensor with every buffer passed through `convert`, which must keep its shape.
+    pub fn try_map<'a, U: Shaped>(&'a self, mut convert: impl FnMut(&'a T) -> Result<U>) -> Result<Quantized<U>> {
+        Direction::BOTH.iter().try_fold(Quantized::new(self.layout), |tensor, &direction| {
+            let Some(Part { data, scale_inv }) = self.part(direction) else { return Ok(tensor) };
+            tensor.with(direction, convert(data)?, scale_inv.as_ref().map(&mut convert).transpose()?)
+        })
+    }
+}
+
+impl<T: View> Quantized<T> {
+    /// Lends it as an input.
+    pub fn view<'a>(&'a self) -> Quantized<Tensor<'a>> {
+        let lend = |part: &'a Part<T>| Part { data: part.data.view(), scale_inv: part.scale_inv.as_ref().map(T::view) };
+        Quantized { layout: self.layout, parts: self.parts.each_ref().map(|part| part.as_ref().map(lend)) }
+    }
+}
+
+impl<T: ViewMut> Quantized<T> {
+    /// Lends it as an output.
+    pub fn view_mut<'a>(&'a mut self) -> Quantized<TensorMut<'a>> {
+        let lend = |part: &'a mut Part<T>| Part {
+            data: part.data.view_mut(),
+            scale_inv: part.scale_inv.as_mut().map(T::view_mut),
+        };
+        Quantized { layout: self.layout, parts: self.parts.each_mut().map(|part| part.as_mut().map(lend)) }
+    }
+}
+
+impl Quantized<HostTensor> {
+    /// For the CPU references, which write elements and keep the shapes.
+    #[doc(hidden)]
+    pub fn part_mut(&mut self, direction: Direction) -> Option<&mut Part<HostTensor>> {
+        self.parts[direction as usize].as_mut()
+    }
+}
+
+impl Quantized<DeviceTensor> {
+    /// Allocates the buffers for `directions`.
+    pub fn zeros(stream: &Arc<CudaStream>, layout: Layout, directions: &[Direction]) -> Result<Self> {
+        Self::from_fn(layout, directions, |shape| DeviceTensor::zeros(stream, shape))
+    }
+
+    /// Copies it to the host, once the work on `stream` is done.
+    pub fn download(&self, stream: &Arc<CudaStream>) -> Result<Quantized<HostTensor>> {
+        self.try_map(|tensor| tensor.download(stream))
+    }
+}
+
+impl<'a> Call<'a> {
+    /// Binds one direction of a quantized input.
+    pub fn read_side(
+        &mut self,
+        argument: &'static str,
+        tensor: &Quantized<Tensor<'a>>,
+        direction: Direction,
+    ) -> Result<Side> {
+        let part = tensor.required(argument, direction)?;
+        let scales = part.scale_inv.map(|scales| self.read(argument, scales)).transpose()?;
+        side(&tensor.layout, direction, self.read(argument, part.data)?, scales)
+    }
+
+    /// Binds a quantized output.
+    pub fn write_quantized(&mut self, argument: &'static str, tensor: Quantized<TensorMut<'a>>) -> Result<QuantizedRecord> {
+        let mut record = QuantizedRecord::default();
+        for (&direction, part) in Direction::BOTH.iter().zip(tensor.parts) {
+            let Some(Part { data, scale_inv }) = part else { continue };
+            let scales = scale_inv.map(|scales| self.write(argument, scales)).transpose()?;
+            record.sides[direction as usize] = side(&tensor.layout, direction, self.write(argument, data)?, scales)?;
+        }
+        Ok(record)
+    }
+}
+
+fn side(layout: &Layout, direction: Direction, data: Matrix, scale_inv: Option<Matrix>) -> Result<Side> {
+    let mut scales = layout.scales(direction);
+    if let Some(Matrix { address, pitch, .. }) = scale_inv {
+        let dense = layout.scale_shape(direction).row_bytes() as u64;
+        ensure!(pitch == dense, Shape, "scale_inv", "has rows {pitch} bytes apart, but must be dense: {dense}");
+        scales.address = address;
+    }
+    Ok(Side { data, scales })
+}

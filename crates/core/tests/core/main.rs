@@ -1,0 +1,5 @@
+//! Number formats, descriptors and the JIT.
+
+mod descriptors;
+mod formats;
+mod jit;

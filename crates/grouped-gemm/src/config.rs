@@ -1,0 +1,156 @@
+//! Choosing a kernel and its tiles: a pure function of the problem and the device.
+
+use std::fmt;
+
+use fusewire_core::jit::Arch;
+use fusewire_core::kernel::{TensorMap, tune};
+use fusewire_core::{DType, Device, Result, ensure};
+
+/// The output columns of every tile.
+pub(crate) const TILE_COLS: usize = 128;
+pub(crate) const BOX: usize = TensorMap::BOX_ROWS * TensorMap::BOX_BYTES;
+
+/// Which product is taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pass {
+    /// `y = x wᵀ`.
+    Forward,
+    /// `dx = dy w`.
+    Dgrad,
+    /// `dw = dyᵀ x`.
+    Wgrad,
+}
+
+/// What a [`Config`] depends on. The routing is not part of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Problem {
+    /// The pass.
+    pub pass: Pass,
+    /// The type of the inputs.
+    pub dtype: DType,
+    /// The number of groups.
+    pub groups: usize,
+    /// The tokens of all groups together: the rows of the buffer, or the groups' own hint.
+    pub rows: usize,
+    /// The rows of one group's weights; the most, where they differ.
+    pub n: usize,
+    /// Their columns; likewise.
+    pub k: usize,
+}
+
+impl Problem {
+    /// A problem from its fields, in their order.
+    pub const fn new(pass: Pass, dtype: DType, groups: usize, rows: usize, n: usize, k: usize) -> Self {
+        Self { pass, dtype, groups, rows, n, k }
+    }
+
+    /// The output rows, output columns and depth of a group of the mean size.
+    fn typical_product(&self) -> (usize, usize, usize) {
+        let tokens = self.rows.div_ceil(self.groups.max(1));
+        match self.pass {
+            Pass::Forward => (tokens, self.n, self.k),
+            Pass::Dgrad => (tokens, self.k, self.n),
+            Pass::Wgrad => (self.n, self.k, tokens),
+        }
+    }
+}
+
+/// The kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Backend {
+    /// TMA and wgmma, persistent, for `sm_90a`. Where the rows of an input do not start at multiples of 16 bytes,
+    /// the portable kernel runs in its place.
+    Hopper,
+    /// `mma.sync`, for `sm_80` and later and any alignment.
+    Portable,
+}
+
+/// How a product is computed. Every valid config is right for any routing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Config {
+    /// The kernel. The portable one has fixed tiles, and uses only `band` of the fields below.
+    pub backend: Backend,
+    /// The most output rows in a tile: 64, 128, 192 or 256.
+    pub tile_rows: usize,
+    /// The blocks that share their loads of those rows: 1 or 2.
+    pub cluster: usize,
+    /// The steps along the depth that shared memory holds, from 2.
+    pub stages: usize,
+    /// The rows of tiles that are walked together for the sake of L2, from 1 to 1024.
+    pub band: usize,
+}
+
+impl Config {
+    /// The portable kernel.
+    pub const PORTABLE: Self = Self { backend: Backend::Portable, tile_rows: 128, cluster: 1, stages: 3, band: 16 };
+
+    /// The config that a call uses unless it is given another.
+    pub fn choose(problem: &Problem, device: &Device) -> Self {
+        if device.arch != Arch::HOPPER {
+            return Self::PORTABLE;
+        }
+        let (rows, cols, depth) = problem.typical_product();
+        let fp8 = problem.dtype.bits() == 8;
+        let col_tiles = cols.div_ceil(TILE_COLS);
+
+        // Low tiles leave room for more stages, which is what streaming weights needs. Routed groups vary, so a
+        // tile should hold twice the mean. FP8 keeps two sets of sums in registers.
+        let highest = if fp8 { 192 } else { 256 };
+        let wanted = if problem.pass == Pass::Wgrad { rows } else { rows.saturating_mul(2) };
+        let mut tile_rows = wanted.clamp(1, highest).next_multiple_of(TensorMap::BOX_ROWS);
+        let tiles = |tile_rows: usize| rows.div_ceil(tile_rows).saturating_mul(col_tiles).saturating_mul(problem.groups);
+        while tile_rows > 128 && tiles(tile_rows) < device.multiprocessors {
+            tile_rows -= TensorMap::BOX_ROWS;
+        }
+        let tile_rows = tune("ROWS", tile_rows as u32) as usize;
+
+        // An odd column of tiles leaves one block of its cluster idle.
+        let cluster = if tile_rows > 64 && (col_tiles.is_multiple_of(2) || col_tiles > 16) { 2 } else { 1 };
+        let cluster = tune("CLUSTER", cluster) as usize;
+        // A band's rows are read again for every column, so they should stay in half of L2. Fewer than 8 would make
+        // the tiles that run together a thin strip.
+        let band = ((24 << 20) / problem.dtype.bytes(tile_rows).saturating_mul(depth.max(1))).clamp(8, 16);
+        let band = tune("BAND", band as u32) as usize;
+        let with_stages = |stages: usize| Self { backend: Backend::Hopper, tile_rows, cluster, stages, band };
+        let most = (2..=tune("STAGES", 12) as usize).rev().find(|&stages| with_stages(stages).exit_boxes(fp8, device).is_some());
+        with_stages(most.unwrap_or(2))
+    }
+
+    /// The shared memory of the Hopper kernel, with `exit_boxes` for each consumer's results.
+    pub(crate) fn shared_bytes(&self, fp8: bool, exit_boxes: usize) -> usize {
+        let stage = (TILE_COLS + self.tile_rows) * TensorMap::BOX_BYTES;
+        let scales = if fp8 { self.stages } else { 1 } * (self.tile_rows + TILE_COLS) * size_of::<f32>();
+        let barriers_and_queue = 16 * self.stages + 128;
+        (self.stages * stage + 2 * exit_boxes * BOX + scales + barriers_and_queue).next_multiple_of(1024)
+    }
+
+    /// Two where they fit, so that one is filled while the other is stored.
+    pub(crate) fn exit_boxes(&self, fp8: bool, device: &Device) -> Option<usize> {
+        [2, 1].into_iter().find(|&boxes| self.shared_bytes(fp8, boxes) <= device.shared_bytes)
+    }
+
+    /// Refuses a config that cannot run `dtype` on `device`.
+    pub fn check(&self, dtype: DType, device: &Device) -> Result<()> {
+        let Self { backend, tile_rows, cluster, stages, band } = *self;
+        ensure!((1..=1024).contains(&band), Value, "config", "has a band of {band}, but must have 1 to 1024");
+        if backend == Backend::Portable {
+            return Ok(());
+        }
+        ensure!(device.arch == Arch::HOPPER, Value, "config", "is for Hopper, but the device is {}", device.arch);
+        let in_range = matches!((tile_rows, cluster, stages), (64 | 128 | 192 | 256, 1 | 2, 2..=64));
+        ensure!(in_range, Value, "config", "is {self}, but needs 64, 128, 192 or 256 rows, a cluster of 1 or 2, and 2 or more stages");
+        let (needed, has) = (self.shared_bytes(dtype.bits() == 8, 1), device.shared_bytes);
+        ensure!(needed <= has, Limit, "config", "is {self}, which needs {needed} bytes of shared memory, but a block has {has}");
+        Ok(())
+    }
+}
+
+impl fmt::Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { backend, tile_rows, cluster, stages, band } = self;
+        write!(f, "{backend:?} {tile_rows}x{TILE_COLS}, cluster {cluster}, {stages} stages, band {band}")
+    }
+}

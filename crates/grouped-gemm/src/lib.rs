@@ -1,0 +1,36 @@
+//! Grouped GEMM for mixture-of-experts layers: forward, dgrad and wgrad in BF16, F16 and FP8, on unpadded
+//! groups whose sizes the host never sees.
+//!
+//! | Pass | For each group | Shapes |
+//! |---|---|---|
+//! | [`GroupedGemm::forward`] | `y = x wᵀ` | `x` `[M, K]`, `w` `[N, K]`, `y` `[M, N]` |
+//! | [`GroupedGemm::dgrad`] | `dx = dy w` | `dy` `[M, N]`, `dx` `[M, K]` |
+//! | [`GroupedGemm::wgrad`] | `dw = dyᵀ x` | `dw` `[N, K]` |
+//!
+//! Sums are F32 and repeat bit for bit. There is no workspace, no transposed copy and no alignment rule.
+//!
+//! ```no_run
+//! use fusewire_grouped_gemm::*;
+//!
+//! let stream = open_gpu(0)?.default_stream();
+//! let bf16 = |rows, cols| DeviceTensor::zeros(&stream, Shape::new(DType::BF16, rows, cols));
+//! let experts = Groups::from_sizes(&stream, &[130, 0, 65])?;
+//! let (x, weights, mut y) = (bf16(195, 2048)?, bf16(3 * 1536, 2048)?, bf16(195, 1536)?);
+//! GroupedGemm::forward(x.view(), weights.view()).groups(&experts).run(&stream, y.view_mut())?;
+//! # Ok::<(), Error>(())
+//! ```
+
+mod check;
+mod config;
+mod gemm;
+mod operand;
+pub mod reference;
+mod variant;
+
+pub use config::{Backend, Config, Pass, Problem};
+pub use fusewire_core::types::*;
+pub use fusewire_core::{Device, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling};
+pub use gemm::GroupedGemm;
+pub use operand::{Operand, Output};
+#[doc(hidden)]
+pub use variant::catalogue;

@@ -1,0 +1,230 @@
+//! The forms that inputs and outputs can take, and what a kernel sees of each.
+
+use fusewire_core::kernel::{Call, Matrix, QuantizedRecord, Side, TILE, Table, TensorMap};
+use fusewire_core::{DType, Direction, Layout, List, Quantized, Result, Shape, Shaped, Tensor, TensorMut};
+
+use crate::variant::{OperandRecord, Storage};
+
+/// An input of a [`GroupedGemm`](crate::GroupedGemm). Each form converts into it.
+///
+/// Tokens and their gradients are one buffer that [`Groups`](fusewire_core::Groups) split, or a list. Weights are
+/// one buffer with the groups' matrices on top of each other, or a list. In FP8, one buffer has a `Routed` or
+/// `Stacked` layout, and listed tensors are `Whole`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Operand<'a> {
+    /// BF16 or F16.
+    Tensor(Tensor<'a>),
+    /// FP8.
+    Quantized(Quantized<Tensor<'a>>),
+    /// BF16 or F16, one for each group.
+    List(&'a List<Tensor<'a>>),
+    /// FP8, one for each group.
+    QuantizedList(&'a List<Quantized<Tensor<'a>>>),
+}
+
+/// An output of a [`GroupedGemm`](crate::GroupedGemm). Each form converts into it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Output<'a, 'list> {
+    /// One buffer for all groups.
+    Tensor(TensorMut<'a>),
+    /// One for each group.
+    List(&'a mut List<TensorMut<'list>>),
+}
+
+impl<'a> From<Tensor<'a>> for Operand<'a> {
+    fn from(tensor: Tensor<'a>) -> Self {
+        Self::Tensor(tensor)
+    }
+}
+
+impl<'a> From<Quantized<Tensor<'a>>> for Operand<'a> {
+    fn from(tensor: Quantized<Tensor<'a>>) -> Self {
+        Self::Quantized(tensor)
+    }
+}
+
+impl<'a> From<&'a List<Tensor<'a>>> for Operand<'a> {
+    fn from(list: &'a List<Tensor<'a>>) -> Self {
+        Self::List(list)
+    }
+}
+
+impl<'a> From<&'a List<Quantized<Tensor<'a>>>> for Operand<'a> {
+    fn from(list: &'a List<Quantized<Tensor<'a>>>) -> Self {
+        Self::QuantizedList(list)
+    }
+}
+
+impl<'a> From<TensorMut<'a>> for Output<'a, '_> {
+    fn from(tensor: TensorMut<'a>) -> Self {
+        Self::Tensor(tensor)
+    }
+}
+
+impl<'a, 'list> From<&'a mut List<TensorMut<'list>>> for Output<'a, 'list> {
+    fn from(list: &'a mut List<TensorMut<'list>>) -> Self {
+        Self::List(list)
+    }
+}
+
+/// The shapes of an input or output, whatever its form.
+pub(crate) trait Described {
+    /// Its tensors, if it is a list.
+    fn listed(&self) -> Option<usize>;
+
+    /// The shape of a listed tensor, or of the one buffer.
+    fn shape(&self, index: usize) -> Shape;
+}
+
+impl Described for Operand<'_> {
+    fn listed(&self) -> Option<usize> {
+        match self {
+            Self::List(list) => Some(list.items().len()),
+            Self::QuantizedList(list) => Some(list.items().len()),
+            Self::Tensor(_) | Self::Quantized(_) => None,
+        }
+    }
+
+    fn shape(&self, index: usize) -> Shape {
+        match self {
+            Self::Tensor(tensor) => tensor.shape(),
+            Self::Quantized(tensor) => tensor.layout().shape(),
+            Self::List(list) => list.items()[index].shape(),
+            Self::QuantizedList(list) => list.items()[index].layout().shape(),
+        }
+    }
+}
+
+impl Described for Output<'_, '_> {
+    fn listed(&self) -> Option<usize> {
+        match self {
+            Self::Tensor(_) => None,
+            Self::List(list) => Some(list.items().len()),
+        }
+    }
+
+    fn shape(&self, index: usize) -> Shape {
+        match self {
+            Self::Tensor(tensor) => tensor.shape(),
+            Self::List(list) => list.items()[index].shape(),
+        }
+    }
+}
+
+/// What an input or output is to the layer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Tokens,
+    /// The weights of this many groups, or their gradients.
+    Weights(usize),
+}
+
+/// An input or output that is bound to a call.
+#[derive(Clone, Copy)]
+pub(crate) struct Bound {
+    pub record: OperandRecord,
+    pub storage: Storage,
+    /// Whether every row of every group starts at a multiple of 16 bytes.
+    pub aligned: bool,
+}
+
+impl<'a> Operand<'a> {
+    /// Its quantized tensors.
+    pub(crate) fn quantized(&self) -> &[Quantized<Tensor<'a>>] {
+        match self {
+            Self::Quantized(tensor) => std::slice::from_ref(tensor),
+            Self::QuantizedList(list) => list.items(),
+            Self::Tensor(_) | Self::List(_) => &[],
+        }
+    }
+
+    pub(crate) fn layout(&self) -> Option<Layout> {
+        self.quantized().first().map(Quantized::layout)
+    }
+
+    /// `direction` is the part that is read if it is quantized.
+    pub(crate) fn bind(self, call: &mut Call<'a>, argument: &'static str, role: Role, direction: Direction) -> Result<Bound> {
+        let mut bound = match self {
+            Self::Tensor(tensor) => Bound::buffer(call.read(argument, tensor)?, role),
+            Self::List(list) => Bound::list(&call.read_list(argument, list)?),
+            Self::Quantized(tensor) => {
+                let side = call.read_side(argument, &tensor, direction)?;
+                let mut bound = match direction {
+                    Direction::Rowwise => Bound::buffer(side.data, role),
+                    Direction::Columnwise => Bound::transposed(side.data, role, tensor.layout().shape().rows),
+                };
+                bound.record.side.scales = side.scales;
+                bound
+            }
+            Self::QuantizedList(list) => {
+                let (table, side) = (call.read_list(argument, list)?, direction as usize);
+                let record = OperandRecord {
+                    list: table.address + (side * size_of::<Side>()) as u64,
+                    maps: table.maps + (side * size_of::<TensorMap>()) as u64,
+                    list_stride: size_of::<QuantizedRecord>() as u32,
+                    maps_stride: 2,
+                    ..OperandRecord::default()
+                };
+                Bound::listed(record, table.records.iter().map(|record| &record.sides[side].data))
+            }
+        };
+        bound.record.scaling = self.layout().map_or(0, |layout| layout.scaling() as u32);
+        bound.record.axis = direction as u32;
+        Ok(bound)
+    }
+}
+
+impl<'a> Output<'a, '_> {
+    pub(crate) fn bind(self, call: &mut Call<'a>, argument: &'static str, role: Role) -> Result<Bound> {
+        match self {
+            Self::Tensor(tensor) => Ok(Bound::buffer(call.write(argument, tensor)?, role)),
+            Self::List(list) => Ok(Bound::list(&call.write_list(argument, list)?)),
+        }
+    }
+}
+
+impl Bound {
+    fn new(storage: Storage, data: Matrix, slab: u64) -> Self {
+        let record = OperandRecord { side: Side { data, ..Side::default() }, slab, ..OperandRecord::default() };
+        Self { record, storage, aligned: TensorMap::can_describe(&data) && slab < 1 << 40 }
+    }
+
+    /// One buffer whose groups are ranges of rows.
+    fn buffer(data: Matrix, role: Role) -> Self {
+        let Role::Weights(groups) = role else { return Self::new(Storage::Packed, data, 0) };
+        let rows = data.rows / groups as u32;
+        Self::new(Storage::Stacked, Matrix { rows, ..data }, u64::from(rows) * data.pitch)
+    }
+
+    /// Columnwise FP8 data of a matrix of `rows`, whose groups are ranges of columns.
+    fn transposed(data: Matrix, role: Role, rows: usize) -> Self {
+        let Role::Weights(groups) = role else { return Self::new(Storage::Padded, data, 0) };
+        let cols = rows / groups;
+        Self::new(Storage::Stacked, Matrix { cols: cols as u32, ..data }, cols.next_multiple_of(TILE) as u64)
+    }
+
+    fn list(table: &Table<'_, Matrix>) -> Self {
+        let list_stride = size_of::<Matrix>() as u32;
+        let record = OperandRecord { list: table.address, maps: table.maps, list_stride, maps_stride: 1, ..OperandRecord::default() };
+        Self::listed(record, table.records.iter())
+    }
+
+    fn listed<'m>(record: OperandRecord, mut matrices: impl Iterator<Item = &'m Matrix>) -> Self {
+        let aligned = matrices.all(|matrix| matrix.rows == 0 || matrix.cols == 0 || TensorMap::can_describe(matrix));
+        Self { record, storage: Storage::Listed, aligned }
+    }
+
+    /// Its TMA descriptor. With `depth_over_rows`, a packed buffer gets the form that `leading_zeros` in
+    /// `pipeline.cuh` needs.
+    pub fn map(&self, dtype: DType, groups: usize, depth_over_rows: bool) -> Result<TensorMap> {
+        let data = &self.record.side.data;
+        match self.storage {
+            Storage::Listed => Ok(bytemuck::Zeroable::zeroed()),
+            Storage::Stacked => TensorMap::stack(data, dtype, groups as u32, self.record.slab),
+            Storage::Packed if depth_over_rows => TensorMap::stack(data, dtype, data.rows, data.pitch),
+            Storage::Packed | Storage::Padded => TensorMap::new(data, dtype),
+        }
+    }
+}

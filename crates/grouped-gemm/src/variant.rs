@@ -1,0 +1,211 @@
+//! The variants of the two kernels, and the parameter that they share.
+
+use bytemuck::{Pod, Zeroable};
+use fusewire_core::jit::{Arch, File, Unit};
+use fusewire_core::kernel::{Block, Coverage, GroupsRecord, Kernel, Matrix, Program, Side, TensorMap};
+use fusewire_core::{DType, Device, constants, embed, variants};
+
+use crate::config::{BOX, Config, Pass, Problem};
+
+/// `Operand` in `problem.cuh`.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct OperandRecord {
+    pub side: Side,
+    pub slab: u64,
+    pub list: u64,
+    pub maps: u64,
+    pub list_stride: u32,
+    pub maps_stride: u32,
+    pub scaling: u32,
+    pub axis: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Params {
+    pub r_map: TensorMap,
+    pub c_map: TensorMap,
+    pub out_map: TensorMap,
+    pub r: OperandRecord,
+    pub c: OperandRecord,
+    pub out: OperandRecord,
+    pub saved: OperandRecord,
+    pub bias: Matrix,
+    pub groups: GroupsRecord,
+    pub n: u32,
+    pub k: u32,
+    pub band: u32,
+    pub unused: [u32; 25],
+}
+
+/// `Storage` in `problem.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Storage {
+    Packed,
+    Padded,
+    Stacked,
+    Listed,
+}
+
+/// What is computed, whichever kernel does it. R and C are the operands that give the output its rows and its
+/// columns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Product {
+    pub pass: Pass,
+    /// Of R, C and the output.
+    pub dtypes: [DType; 3],
+    pub storages: [Storage; 3],
+    pub c_line_scales: bool,
+    pub bias: Option<DType>,
+    pub gelu: bool,
+    pub accumulate: bool,
+}
+
+impl Product {
+    pub fn is_fp8(&self) -> bool {
+        self.dtypes[0].bits() == 8
+    }
+
+    /// Whether the Hopper kernel can store its results through TMA, if the output is aligned.
+    pub fn suits_box_exit(&self) -> bool {
+        self.dtypes[2].bits() == 16 && !self.gelu && !self.accumulate
+    }
+
+    fn constants(&self) -> Vec<(&'static str, String)> {
+        let [r, c, out] = self.storages.map(|storage| format!("Storage::{storage:?}"));
+        constants!(
+            PASS = format!("Pass::{:?}", self.pass),
+            R_INPUT = self.dtypes[0],
+            C_INPUT = self.dtypes[1],
+            OUTPUT = self.dtypes[2],
+            R_STORAGE = r,
+            C_STORAGE = c,
+            OUT_STORAGE = out,
+            C_LINE_SCALES = self.c_line_scales,
+            BIAS = self.bias.map_or("NoBias".into(), |dtype| dtype.to_string()),
+            GELU = self.gelu,
+            ACCUMULATE = self.accumulate,
+        )
+    }
+}
+
+const HEADERS: &[File] = &[
+    embed!("grouped-gemm" / "consume.cuh"),
+    embed!("grouped-gemm" / "epilogue.cuh"),
+    embed!("grouped-gemm" / "exit.cuh"),
+    embed!("grouped-gemm" / "mma.cuh"),
+    embed!("grouped-gemm" / "pipeline.cuh"),
+    embed!("grouped-gemm" / "problem.cuh"),
+    embed!("grouped-gemm" / "produce.cuh"),
+    embed!("grouped-gemm" / "schedule.cuh"),
+    embed!("grouped-gemm" / "wgmma.cuh"),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Hopper {
+    product: Product,
+    config: Config,
+    box_exit: bool,
+    exit_boxes: usize,
+}
+
+impl Hopper {
+    /// `Ledger::MOST_CLUSTERS` in `schedule.cuh`, in blocks.
+    pub const MOST_BLOCKS: usize = 160;
+
+    /// `config` must have passed its check.
+    pub fn new(product: Product, config: Config, box_exit: bool, device: &Device) -> Self {
+        let exit_boxes = config.exit_boxes(product.is_fp8(), device).unwrap_or(1);
+        // The band is a parameter and no constant.
+        Self { product, config: Config { band: 0, ..config }, box_exit, exit_boxes }
+    }
+}
+
+impl Kernel for Hopper {
+    type Params = Params;
+
+    fn program() -> &'static Program<Self> {
+        static PROGRAM: Program<Hopper> = Program::new(embed!("grouped-gemm" / "hopper_gemm.cu"), HEADERS);
+        &PROGRAM
+    }
+
+    fn constants(&self) -> Vec<(&'static str, String)> {
+        let Self { config, box_exit, exit_boxes, .. } = self;
+        let own = constants!(TILE_ROWS = config.tile_rows, STAGES = config.stages, BOX_EXIT = box_exit, EXIT_BOXES = exit_boxes);
+        [self.product.constants(), own].concat()
+    }
+
+    fn block(&self) -> Block {
+        let shared_bytes = self.config.shared_bytes(self.product.is_fp8(), self.exit_boxes) as u32;
+        Block { threads: 384, shared_bytes, cluster: self.config.cluster as u32 }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Portable {
+    pub product: Product,
+    pub aligned: bool,
+}
+
+impl Kernel for Portable {
+    type Params = Params;
+
+    fn program() -> &'static Program<Self> {
+        static PROGRAM: Program<Portable> = Program::new(embed!("grouped-gemm" / "portable_gemm.cu"), HEADERS);
+        &PROGRAM
+    }
+
+    fn constants(&self) -> Vec<(&'static str, String)> {
+        [self.product.constants(), constants!(ALIGNED = self.aligned)].concat()
+    }
+
+    fn block(&self) -> Block {
+        Block { shared_bytes: (Config::PORTABLE.stages * 4 * BOX) as u32, ..Block::of(256) }
+    }
+}
+
+/// Every product that the checks let through, with the bias in the output's type.
+fn products() -> Vec<Product> {
+    use DType::{BF16, E4M3, E5M2, F16, F32};
+    use Storage::{Listed, Packed, Padded, Stacked};
+
+    let fp8 = [[E4M3, E4M3], [E5M2, E4M3], [E4M3, E5M2], [E5M2, E5M2]];
+    let fp8 = fp8.into_iter().flat_map(|[r, c]| [[r, c, F32], [r, c, F16], [r, c, BF16]]);
+    let dtypes: Vec<[DType; 3]> = fp8.chain([[F16, F16, F32], [F16; 3], [BF16, BF16, F32], [BF16; 3]]).collect();
+    let with_weights = [[Listed; 3], [Listed, Stacked, Listed], [Packed, Listed, Packed], [Packed, Stacked, Packed]];
+    let of_tokens = |tokens: Storage| [[Listed; 3], [Listed, Listed, Stacked], [tokens, tokens, Listed], [tokens, tokens, Stacked]];
+    let (storages, flags) = ([with_weights, of_tokens(Padded), of_tokens(Packed)].concat(), [true, false]);
+    let mut all = variants!(Product {
+        pass: &[Pass::Wgrad, Pass::Dgrad, Pass::Forward],
+        dtypes: &dtypes,
+        storages: &storages,
+        c_line_scales: &flags,
+        bias: &[Some(F32), Some(F16), Some(BF16), None],
+        gelu: &flags,
+        accumulate: &flags,
+    });
+    all.retain(|p| {
+        let storages = if p.pass == Pass::Wgrad { of_tokens(if p.is_fp8() { Padded } else { Packed }) } else { with_weights };
+        let epilogue = if p.pass == Pass::Forward { !(p.gelu && p.accumulate) } else { !p.gelu && p.bias.is_none() };
+        storages.contains(&p.storages) && epilogue && p.bias.is_none_or(|bias| bias == p.dtypes[2]) && (p.is_fp8() || !p.c_line_scales)
+    });
+    all
+}
+
+/// The variants of this crate's kernels that `arch` can have.
+pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
+    let products = products();
+    let portable = variants!(Portable { product: &products, aligned: &[false, true] });
+    let hopper = products.iter().flat_map(|&product| {
+        [1, 64, 96, 1024].map(|tokens: usize| {
+            let problem = Problem::new(product.pass, product.dtypes[0], 128, 128 * tokens, 4096, 4096);
+            Hopper::new(product, Config::choose(&problem, &Device::H100), product.suits_box_exit(), &Device::H100)
+        })
+    });
+    match arch {
+        Arch::HOPPER => [coverage.select(portable), coverage.select(hopper)].concat(),
+        _ if arch.capability() >= 80 => coverage.select(portable),
+        _ => Vec::new(),
+    }
+}

@@ -1,0 +1,235 @@
+//! One grouped GEMM on guarded buffers, held against the FP64 product element by element.
+
+use std::sync::Arc;
+
+use fusewire_grouped_gemm::cudarc::driver::CudaStream;
+use fusewire_grouped_gemm::reference::{Product, dequantize};
+use fusewire_grouped_gemm::*;
+use fusewire_testkit::compare::{self, Judge};
+use fusewire_testkit::*;
+use fusewire_transpose::{Activation, Cast};
+use rayon::prelude::*;
+
+/// An input's type and, in FP8, its scaling.
+pub type Format = (DType, Option<Scaling>);
+
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub pass: Pass,
+    pub formats: [Format; 2],
+    pub output: DType,
+    /// M, N and K of each group.
+    pub groups: Vec<[usize; 3]>,
+    /// Those of the buffers: the spare rows, and N and K.
+    pub buffer: [usize; 3],
+    pub listed_tokens: bool,
+    pub listed_weights: bool,
+    /// With forward a bias, and with 16-bit wgrad its gradient.
+    pub bias: bool,
+    pub gelu: bool,
+    pub accumulate: bool,
+    pub placements: [Placement; 2],
+    pub config: Option<Config>,
+    pub bad_offsets: Option<Vec<i32>>,
+    /// A group whose inputs are all NaN.
+    pub nan_group: Option<usize>,
+}
+
+/// The indices of a matrix's rows and columns among M, N and K.
+type Sides = (usize, usize);
+const X: Sides = (0, 2);
+const W: Sides = (1, 2);
+const Y: Sides = (0, 1);
+
+/// An input on the device, and the values of each group.
+struct Input {
+    plain: Vec<Guarded>,
+    quantized: Vec<GuardedQuantized>,
+    values: Vec<HostTensor>,
+}
+
+impl Case {
+    pub fn new(pass: Pass, formats: [Format; 2], sizes: &[usize], n: usize, k: usize) -> Self {
+        Self {
+            pass,
+            formats,
+            output: if formats[0].1.is_some() { DType::BF16 } else { formats[0].0 },
+            groups: sizes.iter().map(|&m| [m, n, k]).collect(),
+            buffer: [0, n, k],
+            listed_tokens: false,
+            listed_weights: false,
+            bias: false,
+            gelu: false,
+            accumulate: false,
+            placements: [Placement::Dense; 2],
+            config: None,
+            bad_offsets: None,
+            nan_group: None,
+        }
+    }
+
+    fn is_listed(&self, sides: Sides) -> bool {
+        if sides == W { self.listed_weights } else { self.listed_tokens }
+    }
+
+    fn sizes(&self) -> Vec<usize> {
+        self.groups.iter().map(|group| group[0]).collect()
+    }
+
+    /// Each group's matrix. Magnitudes change from block to block, so that a wrong scale shows.
+    fn random(&self, sides: Sides, dtype: DType, seed: u64) -> Vec<HostTensor> {
+        let make = |(index, group): (usize, &[usize; 3])| {
+            let values = normal(Shape::new(dtype, group[sides.0], group[sides.1]), seed + 8 * index as u64);
+            let size = |row: usize, col: usize| [1.0, 0.3, 2.2][(index + row % 2 + row / 128 + col / 128 * 2) % 3];
+            HostTensor::from_fn(values.shape(), |row, col| values.get(row, col) * size(row, col))
+        };
+        self.groups.par_iter().enumerate().map(make).collect()
+    }
+
+    /// The groups' matrices as they are stored. Spare rows are poison.
+    fn stored(&self, sides: Sides, dtype: DType, each: &[HostTensor]) -> Vec<HostTensor> {
+        if self.is_listed(sides) {
+            return each.to_vec();
+        }
+        let spare = poison(Shape::new(dtype, if sides == W { 0 } else { self.buffer[0] }, self.buffer[sides.1]));
+        let all = || each.iter().chain([&spare]);
+        let shape = Shape { rows: all().map(|t| t.shape().rows).sum(), ..spare.shape() };
+        vec![HostTensor::from_bytes(shape, all().flat_map(|t| t.bytes().iter().copied()).collect()).unwrap()]
+    }
+
+    /// Undoes `stored`, and returns the spare rows last.
+    fn split(&self, sides: Sides, mut stored: Vec<HostTensor>) -> Vec<HostTensor> {
+        if self.is_listed(sides) {
+            return stored;
+        }
+        let (all, mut start) = (stored.remove(0), 0);
+        let ends = self.groups.iter().scan(0, |end, group| (*end += group[sides.0], Some(*end)).1);
+        ends.chain([all.shape().rows]).map(|end| all.rows(std::mem::replace(&mut start, end)..end)).collect()
+    }
+
+    fn input(&self, stream: &Arc<CudaStream>, groups: &Groups, sides: Sides, (dtype, scaling): Format, direction: Direction, seed: u64) -> Input {
+        let source = if scaling.is_some() { DType::BF16 } else { dtype };
+        let mut values = self.random(sides, source, seed);
+        if let Some(group) = self.nan_group {
+            values[group] = poison(values[group].shape());
+        }
+        let plain: Vec<_> = self.stored(sides, source, &values).iter().map(|t| Guarded::new(stream, t, self.placements[0])).collect();
+        let Some(scaling) = scaling else { return Input { plain, quantized: Vec::new(), values } };
+
+        let (count, sizes) = (self.groups.len(), self.sizes());
+        let routed = sides != W && !self.listed_tokens;
+        let grouping = if routed { Grouping::Routed(count) } else if self.is_listed(sides) { Grouping::Whole } else { Grouping::Stacked(count) };
+        let quantize = |x: &Guarded| {
+            let layout = Layout::grouped(Shape { dtype, ..x.view().shape() }, scaling, grouping).unwrap();
+            let mut out = GuardedQuantized::new(stream, &poisoned_quantized(layout, Direction::BOTH), self.placements[0]);
+            let mut amax = Guarded::floats(stream, &vec![0.0; count]);
+            let cast = if scaling == Scaling::PerTensor { Cast::new(x.view()).current_scaling(&mut amax) } else { Cast::new(x.view()).power_of_two(false) };
+            if routed { cast.groups(groups) } else { cast }.run(stream, out.view_mut()).unwrap();
+            out
+        };
+        let quantized: Vec<_> = plain.iter().map(quantize).collect();
+        let values = quantized.iter().map(|q| dequantize(&q.download(), direction, routed.then_some(&sizes), DType::F32).unwrap());
+        Input { plain: Vec::new(), values: self.split(sides, values.collect()), quantized }
+    }
+
+    /// Runs it twice, and checks the results, the spare rows, the guards and the fault flag.
+    pub fn check(&self) {
+        use Direction::{Columnwise, Rowwise};
+        let stream = gpu();
+        let name = format!("{:?}", Self { groups: self.groups.iter().copied().take(8).collect(), ..self.clone() });
+        let mut groups = match &self.bad_offsets {
+            Some(offsets) => Groups::from_offsets(stream.clone_htod(offsets).unwrap()).unwrap(),
+            None => Groups::from_sizes(&stream, &self.sizes()).unwrap(),
+        };
+        let (sides, directions) = match self.pass {
+            Pass::Forward => ([X, W, Y], [Rowwise, Rowwise]),
+            Pass::Dgrad => ([Y, W, X], [Rowwise, Columnwise]),
+            Pass::Wgrad => ([Y, X, W], [Columnwise, Columnwise]),
+        };
+        let inputs = [0, 1].map(|i| self.input(&stream, &groups, sides[i], self.formats[i], directions[i], i as u64));
+        groups.take_fault(&stream).unwrap();
+        let before: Vec<_> = self.random(sides[2], self.output, 2).into_iter().map(|t| if self.accumulate { t } else { poison(t.shape()) }).collect();
+        let bias = normal(Shape::new(self.output, self.groups.len(), self.buffer[1]), 3);
+
+        let [first, second] = [(); 2].map(|()| self.run(&stream, &groups, &inputs, sides, &before, &bias));
+        assert!(first == second, "the result does not repeat: {name}");
+        assert_eq!(groups.take_fault(&stream).unwrap(), self.bad_offsets.is_some(), "{name}");
+        let ([out, saved], dbias) = first;
+        for spare in [&out, &saved].into_iter().filter_map(|each| each.get(self.groups.len())) {
+            compare::identical(spare, &poison(spare.shape())).in_case(format!("spare rows of {name}"));
+        }
+        (0..self.groups.len()).into_par_iter().for_each(|g| {
+            let [r, c] = [&inputs[0].values[g], &inputs[1].values[g]];
+            let mut product = Product::new(self.pass, r, c).unwrap();
+            let n = self.groups[g][1];
+            if self.bias && self.pass == Pass::Forward {
+                product = product.bias(&block_of(&bias, g..g + 1, 0..n).values().collect::<Vec<_>>()).unwrap();
+            } else if self.bias {
+                compare::column_sums(&block_of(&dbias, g..g + 1, 0..n), r, &[r.shape().rows], 0.0).in_case(&name);
+            }
+            self.judge(&product, &before[g], &out[g], &saved[g]).in_case(format!("group {g} of {name}"));
+        });
+    }
+
+    fn run(&self, stream: &Arc<CudaStream>, groups: &Groups, inputs: &[Input; 2], sides: [Sides; 3], before: &[HostTensor], bias: &HostTensor) -> ([Vec<HostTensor>; 2], HostTensor) {
+        let upload = |t: &HostTensor| Guarded::new(stream, t, self.placements[1]);
+        let [mut out, mut saved] = [(); 2].map(|()| self.stored(sides[2], self.output, before).iter().map(upload).collect::<Vec<_>>());
+        let mut bias = upload(bias);
+        {
+            let plain = inputs.each_ref().map(|input| List::new(stream, input.plain.iter().map(Guarded::view)).unwrap());
+            let quantized = inputs.each_ref().map(|input| List::new(stream, input.quantized.iter().map(GuardedQuantized::view)).unwrap());
+            let [r, c] = [0, 1].map(|i| match (self.formats[i].1.is_some(), self.is_listed(sides[i])) {
+                (false, false) => Operand::from(plain[i].items()[0]),
+                (true, false) => quantized[i].items()[0].into(),
+                (false, true) => (&plain[i]).into(),
+                (true, true) => (&quantized[i]).into(),
+            });
+            let mut lists = [None, None];
+            let mut outputs = [&mut out, &mut saved].into_iter().zip(&mut lists).map(|(tensors, list)| match self.is_listed(sides[2]) {
+                true => Output::from(list.insert(List::new(stream, tensors.iter_mut().map(Guarded::view_mut)).unwrap())),
+                false => tensors[0].view_mut().into(),
+            });
+            let out = outputs.next().unwrap();
+            let mut gemm = match (self.pass, self.bias) {
+                (Pass::Forward, true) => GroupedGemm::forward(r, c).bias(bias.view()),
+                (Pass::Forward, false) => GroupedGemm::forward(r, c),
+                (Pass::Dgrad, _) => GroupedGemm::dgrad(r, c),
+                (Pass::Wgrad, true) => GroupedGemm::wgrad(r, c).dbias(bias.view_mut()),
+                (Pass::Wgrad, false) => GroupedGemm::wgrad(r, c),
+            };
+            if self.gelu {
+                gemm = gemm.gelu(outputs.next().unwrap());
+            }
+            if !self.listed_tokens {
+                gemm = gemm.groups(groups);
+            }
+            if let Some(config) = self.config {
+                gemm = gemm.config(config);
+            }
+            gemm.accumulate(self.accumulate).run(stream, out).unwrap();
+        }
+        ([out, saved].map(|each| self.split(sides[2], each.iter().map(Guarded::download).collect())), bias.download())
+    }
+
+    fn judge(&self, product: &Product, before: &HostTensor, out: &HostTensor, saved: &HostTensor) -> compare::Verdict {
+        if self.accumulate && product.depth() == 0 && !self.bias {
+            return compare::identical(out, before);
+        }
+        let extra = if self.formats[0].1.is_some() { compare::FP8_SUM_ERROR } else { 0.0 };
+        let Shape { dtype, rows, cols } = out.shape();
+        (0..rows * cols).into_par_iter().try_for_each(|index| {
+            let (row, col) = (index / cols, index % cols);
+            let old = if self.accumulate { f64::from(before.get(row, col)) } else { 0.0 };
+            let (exact, magnitude) = (product.get(row, col) + old, product.magnitude(row, col) + old.abs());
+            let sum = if self.gelu { saved } else { out }.get(row, col);
+            let mut verdict = compare::sum_within_bound(sum, dtype, exact, magnitude, product.depth(), extra);
+            if self.gelu && verdict.is_ok() {
+                // The GELU takes the sum before it is rounded, and its slope is under 1.13.
+                let (got, wanted) = (out.get(row, col), Activation::Gelu.evaluate(sum).0);
+                let near = (got - wanted).abs() <= 2.0 * compare::step(dtype, sum) + 1e-6 * sum.abs();
+                verdict = if near { Ok(()) } else { Err(format!("has a GELU of {got}, wanted {wanted}")) };
+            }
+            verdict.map_err(|difference| format!("[{row}, {col}] {difference}"))
+        })
+    }
+}

@@ -1,0 +1,207 @@
+use fusewire_grouped_gemm::*;
+use fusewire_testkit::compare::{self, Judge, assert_refused};
+use fusewire_testkit::*;
+use rayon::prelude::*;
+
+use crate::PASSES;
+use crate::case::{Case, Format};
+
+const BF16: [Format; 2] = [(DType::BF16, None); 2];
+const EDGES: &[usize] = &[1, 63, 64, 65, 0, 127, 129, 300];
+
+/// The block-scaled recipe: 1x128 tokens by 128x128 weights, and E5M2 for gradients.
+fn fp8(pass: Pass) -> [Format; 2] {
+    let first = if pass == Pass::Forward { DType::E4M3 } else { DType::E5M2 };
+    let second = if pass == Pass::Wgrad { Scaling::Block1x128 } else { Scaling::Block128x128 };
+    [(first, Some(Scaling::Block1x128)), (DType::E4M3, Some(second))]
+}
+
+/// Checks the cases that `make` gives for each pass, in BF16 and in FP8.
+fn in_every_pass<I: IntoIterator<Item = Case>>(make: impl Fn(Pass, [Format; 2]) -> I) {
+    let cases: Vec<Case> = PASSES.into_iter().flat_map(|pass| [make(pass, BF16), make(pass, fp8(pass))]).flatten().collect();
+    cases.par_iter().for_each(Case::check);
+}
+
+fn takes_bias(case: &Case) -> bool {
+    case.pass == Pass::Forward || case.pass == Pass::Wgrad && case.formats[0].1.is_none()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_routing() {
+    in_every_pass(|pass, formats| {
+        cases::routings().into_iter().map(move |(rows, sizes)| {
+            let (n, k) = if sizes.len() > 100 { (16, 32) } else { (256, 144) };
+            let case = Case { buffer: [rows - sizes.iter().sum::<usize>(), n, k], ..Case::new(pass, formats, &sizes, n, k) };
+            Case { bias: pass == Pass::Wgrad && takes_bias(&case), ..case }
+        })
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn few_rows_and_many() {
+    let split = |groups: usize, rows: usize| (0..groups).map(|g| rows * (g + 1).pow(2) / groups.pow(2) - rows * g.pow(2) / groups.pow(2)).collect::<Vec<_>>();
+    in_every_pass(|pass, formats| [(1, 127), (8, 15), (16, 10027)].map(|(groups, rows)| Case::new(pass, formats, &split(groups, rows), 512, 128)));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_config_at_every_tile_height() {
+    let device = Device::of(gpu().context()).unwrap();
+    let sizes: Vec<usize> = (0..16).map(|i| 16 * i + 9).chain([256, 257, 700]).collect();
+    in_every_pass(|pass, formats| {
+        let chosen = Config::choose(&Problem::new(pass, formats[0].0, 1, 1, 1, 1), &device);
+        let overrides = [(64, 2, 7, 1), (128, 1, 2, 2), (192, 2, 3, 3), (256, 2, 4, 16)].map(|fields| {
+            let mut config = chosen;
+            (config.tile_rows, config.cluster, config.stages, config.band) = fields;
+            config
+        });
+        let cases = overrides.into_iter().chain([Config::PORTABLE]).map(|config| Case { config: Some(config), ..Case::new(pass, formats, &sizes, 336, 272) });
+        cases.collect::<Vec<_>>()
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn odd_shapes_and_placements() {
+    use Placement::{Dense, Shifted, Strided};
+    let shapes = [(0, 16, [Dense; 2]), (16, 0, [Dense; 2]), (1, 1, [Dense; 2]), (43, 1025, [Dense; 2]), (712, 200, [Strided; 2]), (131, 67, [Strided; 2]), (128, 256, [Shifted, Dense]), (128, 256, [Dense, Shifted])];
+    in_every_pass(|pass, formats| shapes.map(|(n, k, placements)| Case { placements, ..Case::new(pass, formats, EDGES, n, k) }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn outputs_biases_gelu_and_accumulation() {
+    in_every_pass(|pass, formats| {
+        let plain = Case { buffer: [9, 144, 80], ..Case::new(pass, formats, EDGES, 144, 80) };
+        let biased = Case { bias: takes_bias(&plain), ..plain.clone() };
+        let mut cases = vec![Case { output: DType::F32, ..plain.clone() }, Case { accumulate: true, ..plain }];
+        cases.push(Case { output: DType::F32, accumulate: true, ..biased.clone() });
+        if pass == Pass::Forward {
+            cases.extend([Case { gelu: true, ..biased.clone() }, Case { gelu: true, output: DType::F32, ..biased.clone() }, biased]);
+        }
+        cases
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn f16_and_the_other_fp8_scalings() {
+    use Scaling::{Block1x128, Block128x128, PerTensor};
+    let pairs = [[PerTensor; 2], [Block1x128; 2], [Block128x128, Block1x128], [PerTensor, Block128x128]];
+    let formats = pairs.map(|[r, c]| [(DType::E4M3, Some(r)), (DType::E5M2, Some(c))]).into_iter().chain([[(DType::F16, None); 2]]);
+    let cases: Vec<_> = formats.flat_map(|formats| PASSES.map(|pass| Case { output: DType::F16, ..Case::new(pass, formats, EDGES, 272, 400) })).collect();
+    cases.par_iter().for_each(Case::check);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn lists_and_groups_with_shapes_of_their_own() {
+    in_every_pass(|pass, formats| {
+        let case = Case { placements: [Placement::Strided; 2], ..Case::new(pass, formats, EDGES, 144, 272) };
+        let own = Case { listed_tokens: true, listed_weights: true, bias: takes_bias(&case), ..case.clone() };
+        let shapes = vec![[5, 16, 400], [0, 32, 32], [300, 144, 0], [129, 0, 8], [70, 136, 72], [257, 8, 264]];
+        [
+            Case { listed_weights: true, ..case.clone() },
+            Case { listed_tokens: true, ..case },
+            Case { groups: shapes, ..own.clone() },
+            Case { groups: vec![[33, 7, 129], [2, 144, 5]], placements: [Placement::Shifted; 2], gelu: pass == Pass::Forward, ..own },
+        ]
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn nan_stays_in_its_group() {
+    in_every_pass(|pass, formats| [1, 2].map(|group| Case { nan_group: Some(group), ..Case::new(pass, formats, &[70, 30, 130, 65], 144, 208) }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn bad_offsets_are_clamped_and_flagged() {
+    in_every_pass(|pass, formats| {
+        cases::bad_offsets().into_iter().map(move |(offsets, sizes)| {
+            let buffer = [cases::BAD_OFFSET_ROWS - sizes.iter().sum::<usize>(), 64, 64];
+            Case { bad_offsets: Some(offsets), buffer, ..Case::new(pass, formats, &sizes, 64, 64) }
+        })
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_graph_follows_the_routing() {
+    let stream = gpu();
+    let [x, weights] = [(256, 64), (2 * 96, 64)].map(|(rows, cols)| device_normal(&stream, rows, cols).unwrap());
+    let [mut replayed, mut direct] = [(); 2].map(|()| Guarded::poisoned(&stream, Shape::new(DType::BF16, 256, 96), Placement::Dense));
+    let mut groups = Groups::from_sizes(&stream, &[128, 128]).unwrap();
+    let run = |groups: &Groups, out: &mut Guarded| GroupedGemm::forward(x.view(), weights.view()).groups(groups).run(&stream, out.view_mut());
+    run(&groups, &mut direct).unwrap();
+    let (graph, before) = (capture(&stream, || run(&groups, &mut replayed)).unwrap(), direct.download());
+
+    groups.set_sizes(&stream, &[0, 256]).unwrap();
+    graph.launch().unwrap();
+    run(&groups, &mut direct).unwrap();
+    compare::identical(&replayed.download(), &direct.download()).in_case("replay");
+    assert_ne!(direct.download(), before);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn huge_tensors_are_right_to_the_last_row() {
+    let (stream, (rows, cols)) = (gpu(), cases::HUGE);
+    let [x, weights] = [rows, 2 * cols].map(|rows| device_normal(&stream, rows, cols).unwrap());
+    let groups = Groups::from_sizes(&stream, &[rows - 70, 70]).unwrap();
+    let (last, corner) = (rows - 70..rows, 2 * cols - 8..2 * cols);
+    let block = |tensor, rows, cols| download_block(&stream, tensor, rows, cols).unwrap();
+    let check = |got: HostTensor, product: reference::Product| {
+        for (index, got) in got.values().enumerate() {
+            let (row, col) = (index / 8, index % 8);
+            compare::sum_within_bound(got, DType::BF16, product.get(row, col), product.magnitude(row, col), product.depth(), 0.0).in_case(index);
+        }
+    };
+    let (mut y, mut dw) = (DeviceTensor::zeros(&stream, x.shape()).unwrap(), DeviceTensor::zeros(&stream, weights.shape()).unwrap());
+    GroupedGemm::forward(x.view(), weights.view()).groups(&groups).run(&stream, y.view_mut()).unwrap();
+    GroupedGemm::wgrad(y.view(), x.view()).groups(&groups).run(&stream, dw.view_mut()).unwrap();
+    let [x_end, y_end] = [&x, &y].map(|tensor| block(tensor, last.clone(), cols - 8..cols));
+    check(block(&dw, corner.clone(), cols - 8..cols), reference::Product::new(Pass::Wgrad, &y_end, &x_end).unwrap());
+    check(y_end, reference::Product::new(Pass::Forward, &block(&x, last, 0..cols), &block(&weights, corner, 0..cols)).unwrap());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn bad_input_is_refused_with_the_output_untouched() {
+    let stream = gpu();
+    let tensor = |dtype, rows, cols| DeviceTensor::zeros(&stream, Shape::new(dtype, rows, cols)).unwrap();
+    let (x, w, half, mut bias) = (tensor(DType::BF16, 10, 32), tensor(DType::BF16, 32, 32), tensor(DType::F16, 32, 32), tensor(DType::F32, 2, 17));
+    let quantized = |rows, scaling, grouping, directions| {
+        Quantized::zeros(&stream, Layout::grouped(Shape::new(DType::E4M3, rows, 32), scaling, grouping).unwrap(), directions).unwrap()
+    };
+    let x8 = quantized(10, Scaling::Block128x128, Grouping::Routed(2), Direction::BOTH);
+    let w8 = |scaling, grouping| quantized(32, scaling, grouping, &[Direction::Columnwise]);
+    let (groups, three) = (Groups::from_sizes(&stream, &[4, 6]).unwrap(), Groups::from_sizes(&stream, &[1; 3]).unwrap());
+    let mut out = Guarded::poisoned(&stream, Shape::new(DType::BF16, 10, 16), Placement::Dense);
+    let mut refuse = |gemm: GroupedGemm, argument, rule| assert_refused(gemm.run(&stream, out.view_mut()), argument, rule);
+    let forward = || GroupedGemm::forward(x.view(), w.view());
+    let mut no_band = Config::PORTABLE;
+    no_band.band = 0;
+
+    refuse(forward(), "groups", Rule::Value);
+    refuse(forward().groups(&three), "weights", Rule::Shape);
+    refuse(GroupedGemm::forward(w.view(), w.view()).groups(&groups), "out", Rule::Shape);
+    refuse(GroupedGemm::forward(x.view(), half.view()).groups(&groups), "weights", Rule::DType);
+    refuse(forward().groups(&groups).bias(bias.view()), "bias", Rule::Shape);
+    refuse(forward().groups(&groups).dbias(bias.view_mut()), "dbias", Rule::Value);
+    refuse(forward().groups(&groups).gelu(bias.view_mut()), "saved", Rule::DType);
+    refuse(forward().groups(&groups).config(no_band), "config", Rule::Value);
+    refuse(GroupedGemm::forward(x8.view(), w.view()).groups(&groups), "weights", Rule::DType);
+    for (scaling, grouping, argument, rule) in [
+        (Scaling::Block128x128, Grouping::Stacked(2), "x", Rule::Value),
+        (Scaling::Block1x128, Grouping::Whole, "weights", Rule::Shape),
+        (Scaling::Mxfp8, Grouping::Stacked(2), "weights", Rule::Value),
+        (Scaling::Block1x128, Grouping::Stacked(2), "weights", Rule::Value),
+    ] {
+        refuse(GroupedGemm::forward(x8.view(), w8(scaling, grouping).view()).groups(&groups), argument, rule);
+    }
+    assert_eq!(out.download(), poison(Shape::new(DType::BF16, 10, 16)));
+}

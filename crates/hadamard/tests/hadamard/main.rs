@@ -1,0 +1,11 @@
+//! Hadamard transforms: the references, the kernels' variants, and the kernels against the references.
+
+mod rht;
+
+mod nvrtc {
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn kernels_compile() {
+        fusewire_testkit::compile_catalogue(|_, coverage| fusewire_hadamard::catalogue(coverage), &[]);
+    }
+}

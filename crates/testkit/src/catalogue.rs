@@ -1,0 +1,37 @@
+//! Compiling a family's kernels, which needs no GPU.
+
+use fusewire_core::jit::{Arch, Nvrtc, Unit};
+use fusewire_core::kernel::Coverage;
+use rayon::prelude::*;
+
+/// Whether `cargo xtask test --full` asked for every variant.
+pub fn is_full_run() -> bool {
+    std::env::var_os("FUSEWIRE_TEST_FULL").is_some()
+}
+
+/// Compiles variants that cover every pair of options for Hopper, and one of each source for the other
+/// architectures. None may draw a warning or serialise wgmma, and the `tuned` kernels may not spill.
+pub fn compile_catalogue(catalogue: impl Fn(Arch, Coverage) -> Vec<Unit>, tuned: &[&str]) {
+    let nvrtc = Nvrtc::get().unwrap();
+    let jobs = Arch::ALL.iter().flat_map(|&arch| {
+        let coverage = match arch {
+            Arch::HOPPER if is_full_run() => Coverage::Full,
+            Arch::HOPPER => Coverage::Pairs,
+            _ => Coverage::Sources,
+        };
+        catalogue(arch, coverage).into_iter().map(move |unit| (arch, unit))
+    });
+    let jobs: Vec<(Arch, Unit)> = jobs.collect();
+    assert!(!jobs.is_empty());
+    let problem = |(arch, unit): &(Arch, Unit)| match nvrtc.compile(unit, *arch) {
+        Err(error) => Some(format!("{arch}: {error}")),
+        Ok(compiled) => {
+            let spills = tuned.contains(&unit.source.entry()) && !compiled.log.contains(" 0 bytes spill stores");
+            let warns = ["warning", "Performance Loss"].iter().any(|note| compiled.log.contains(note));
+            (spills || warns).then(|| format!("{arch}: {unit}\n{}", compiled.log))
+        }
+    };
+    let problems: Vec<String> = jobs.par_iter().filter_map(problem).collect();
+    assert!(problems.is_empty(), "{} of {} kernels:\n{}", problems.len(), jobs.len(), problems.join("\n"));
+    println!("compiled {} kernels", jobs.len());
+}

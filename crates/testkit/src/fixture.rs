@@ -1,0 +1,51 @@
+//! Transformer Engine's own outputs, as `crates/bench/peers/golden.py` wrote them.
+
+use std::borrow::Cow;
+
+use fusewire_core::{DType, HostTensor, Shape};
+use safetensors::{Dtype, SafeTensors};
+
+/// The committed fixture, or the file that `FUSEWIRE_GOLDEN` names.
+#[derive(Debug)]
+pub struct Fixture(Cow<'static, [u8]>);
+
+impl Fixture {
+    /// Reads it.
+    pub fn load() -> Self {
+        Self(match std::env::var_os("FUSEWIRE_GOLDEN") {
+            Some(path) => std::fs::read(&path).unwrap_or_else(|error| panic!("FUSEWIRE_GOLDEN={path:?}: {error}")).into(),
+            None => include_bytes!("../fixtures/transformer-engine.safetensors")[..].into(),
+        })
+    }
+
+    /// A tensor by name. A vector is one row, and plain bytes are E2M1 pairs.
+    pub fn tensor(&self, name: &str) -> HostTensor {
+        let file = SafeTensors::deserialize(&self.0).unwrap();
+        let view = file.tensor(name).unwrap_or_else(|error| panic!("{name}: {error}"));
+        let (&cols, outer) = view.shape().split_last().unwrap();
+        let (dtype, cols) = match view.dtype() {
+            Dtype::F32 => (DType::F32, cols),
+            Dtype::BF16 => (DType::BF16, cols),
+            Dtype::F8_E4M3 => (DType::E4M3, cols),
+            Dtype::F8_E5M2 => (DType::E5M2, cols),
+            Dtype::U8 => (DType::E2M1, 2 * cols),
+            other => panic!("{name} is {other:?}"),
+        };
+        HostTensor::from_bytes(Shape::new(dtype, outer.iter().product(), cols), view.data().to_vec()).unwrap()
+    }
+
+    /// The scale of its per-tensor casts.
+    pub fn scale(&self) -> f32 {
+        self.fact("scale").parse().unwrap()
+    }
+
+    /// The signs of its Hadamard transforms.
+    pub fn signs(&self) -> u16 {
+        u16::from_str_radix(self.fact("sign_mask").trim_start_matches("0x"), 16).unwrap()
+    }
+
+    fn fact(&self, name: &str) -> String {
+        let (_, header) = SafeTensors::read_metadata(&self.0).unwrap();
+        header.metadata().as_ref().unwrap()[name].clone()
+    }
+}

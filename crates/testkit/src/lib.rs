@@ -1,0 +1,19 @@
+//! What Fusewire's tests and benchmarks share: guarded device buffers, seeded data, comparisons, the Transformer
+//! Engine fixture, and the inputs that are known to break kernels.
+//!
+//! Tests that need a GPU live in modules named `gpu`, and those that need only NVRTC in modules named `nvrtc`. Both
+//! are `#[ignore]`d, and `cargo xtask test` runs whichever the machine can.
+
+pub mod cases;
+mod catalogue;
+pub mod compare;
+mod data;
+mod device;
+mod fixture;
+mod guarded;
+
+pub use catalogue::{compile_catalogue, is_full_run};
+pub use data::{block_of, normal, poison, poisoned_quantized, random_bytes, seeded};
+pub use device::{capture, device_normal, download_block, gpu, tracked_gpu};
+pub use fixture::Fixture;
+pub use guarded::{Guarded, GuardedQuantized, Placement};

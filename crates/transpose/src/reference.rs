@@ -1,0 +1,205 @@
+//! The operations on the CPU. They need no CUDA, and are the specification of the kernels.
+//!
+//! A fused [`Cast`](crate::Cast) is these steps in a row: [`gather`], then [`forward`] or [`backward`], then
+//! [`amax`], [`dbias`] and [`Quantize`].
+
+use fusewire_core::kernel::group_ranges;
+pub use fusewire_core::reference::dequantize;
+use fusewire_core::reference::{self as rules, swish};
+use fusewire_core::{DType, Direction, HostTensor, Quantized, Result, Scaling, Shape, Shaped, ensure};
+
+use crate::{Clamp, DelayedScaling, Nonlinearity, scale, swap, transpose};
+
+/// [`Transpose`](crate::Transpose) on the CPU.
+pub fn transpose(x: &HostTensor) -> Result<HostTensor> {
+    let mut out = HostTensor::zeros(x.shape().transposed());
+    transpose::check(x.shape(), out.shape())?;
+    for row in 0..x.shape().rows {
+        for col in 0..x.shape().cols {
+            out.set_code(col, row, x.code(row, col));
+        }
+    }
+    Ok(out)
+}
+
+/// [`swap_leading`](crate::swap_leading) on the CPU.
+pub fn swap_leading(x: &HostTensor, outer: usize) -> Result<HostTensor> {
+    let inner = swap::check(x.shape(), outer, x.shape())?;
+    let rows: Vec<i32> = (0..x.shape().rows).map(|row| (row % outer * inner + row / outer) as i32).collect();
+    Ok(gather(x, &rows))
+}
+
+/// Row `m` of the result is row `rows[m]` of `x`, or zeros if there is no such row.
+pub fn gather(x: &HostTensor, rows: &[i32]) -> HostTensor {
+    let mut out = HostTensor::zeros(Shape { rows: rows.len(), ..x.shape() });
+    for (to, &from) in rows.iter().enumerate() {
+        if let Some(from) = usize::try_from(from).ok().filter(|&from| from < x.shape().rows) {
+            out.row_bytes_mut(to..to + 1).copy_from_slice(x.row_bytes(from..from + 1));
+        }
+    }
+    out
+}
+
+/// A gated unit is `f(a) * g(b)`. Returns `f` and `g`, each as its value and its slope. A plain activation has no
+/// `b`, and a `g` of 1.
+fn factors(nonlinearity: Nonlinearity, x: &HostTensor, row: usize, unit: usize) -> [(f32, f32); 2] {
+    let (a, b) = (x.get(row, unit), || x.get(row, x.shape().cols / 2 + unit));
+    match nonlinearity {
+        Nonlinearity::Plain(f) => [f.evaluate(a), (1.0, 0.0)],
+        Nonlinearity::Gated(f) => [f.evaluate(a), (b(), 1.0)],
+        Nonlinearity::ClampedSwiglu(Clamp { limit, alpha, offset }) => {
+            let (f, slope) = swish(a.min(limit), alpha);
+            let g = b().max(-limit).min(limit) + offset;
+            [(f, if a <= limit { slope } else { 0.0 }), (g, f32::from(b().abs() <= limit))]
+        }
+    }
+}
+
+/// `nonlinearity(x)`, in F32.
+pub fn forward(nonlinearity: impl Into<Nonlinearity>, x: &HostTensor) -> Result<HostTensor> {
+    let nonlinearity = nonlinearity.into();
+    let shape = Shape { dtype: DType::F32, ..nonlinearity.output_shape(x.shape())? };
+    Ok(HostTensor::from_fn(shape, |row, col| {
+        let [(f, _), (g, _)] = factors(nonlinearity, x, row, col);
+        f * g
+    }))
+}
+
+/// The gradient of `x` in F32, given the gradient `dy` of `nonlinearity(x)`.
+pub fn backward(nonlinearity: impl Into<Nonlinearity>, x: &HostTensor, dy: &HostTensor) -> Result<HostTensor> {
+    let (nonlinearity, units) = (nonlinearity.into(), dy.shape().cols);
+    dy.shape().must_be("dy", nonlinearity.output_shape(x.shape())?)?;
+    Ok(HostTensor::from_fn(Shape { dtype: DType::F32, ..x.shape() }, |row, col| {
+        let ([(f, df), (g, dg)], dy) = (factors(nonlinearity, x, row, col % units), dy.get(row, col % units));
+        if col < units { df * dy * g } else { dy * f * dg }
+    }))
+}
+
+/// The largest magnitude in each group of `sizes` rows, skipping NaN.
+pub fn amax(values: &HostTensor, sizes: &[usize]) -> Result<Vec<f32>> {
+    let groups = group_ranges(sizes, values.shape().rows)?;
+    Ok(groups.into_iter().map(|rows| rules::amax(values.rows(rows).values())).collect())
+}
+
+/// The column sums of each group of `sizes` rows, added in FP64 and rounded to `dtype`.
+pub fn dbias(values: &HostTensor, sizes: &[usize], dtype: DType) -> Result<HostTensor> {
+    let groups = group_ranges(sizes, values.shape().rows)?;
+    Ok(HostTensor::from_fn(Shape::new(dtype, groups.len(), values.shape().cols), |group, col| {
+        groups[group].clone().fold(0.0, |sum, row| sum + f64::from(values.get(row, col))) as f32
+    }))
+}
+
+/// The scaling and rounding of a [`Cast`](crate::Cast), with the options of the same names.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Quantize<'a> {
+    values: &'a HostTensor,
+    input: DType,
+    sizes: Option<&'a [usize]>,
+    scale: Option<&'a [f32]>,
+    scale_is_amax: bool,
+    epsilon: f32,
+    power_of_two: Option<bool>,
+}
+
+impl<'a> Quantize<'a> {
+    /// Quantizes `values`, which were computed from a tensor of type `input`.
+    pub fn new(values: &'a HostTensor, input: DType) -> Self {
+        Self { values, input, sizes: None, scale: None, scale_is_amax: false, epsilon: 0.0, power_of_two: None }
+    }
+
+    /// The rows of each group of a routed output.
+    pub fn groups(self, sizes: &'a [usize]) -> Self {
+        Self { sizes: Some(sizes), ..self }
+    }
+
+    /// See [`Cast::scale`](crate::Cast::scale).
+    pub fn scale(self, scale: &'a [f32]) -> Self {
+        Self { scale: Some(scale), scale_is_amax: false, ..self }
+    }
+
+    /// See [`Cast::scale_from_amax`](crate::Cast::scale_from_amax). Current scaling is this with [`amax`].
+    pub fn scale_from_amax(self, amax: &'a [f32]) -> Self {
+        Self { scale: Some(amax), scale_is_amax: true, ..self }
+    }
+
+    /// See [`Cast::epsilon`](crate::Cast::epsilon).
+    pub fn epsilon(self, epsilon: f32) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// See [`Cast::power_of_two`](crate::Cast::power_of_two).
+    pub fn power_of_two(self, on: bool) -> Self {
+        Self { power_of_two: Some(on), ..self }
+    }
+
+    /// Writes what the cast writes, and leaves the rest of `out` as it is.
+    pub fn run(self, out: &mut Quantized<HostTensor>) -> Result<()> {
+        let layout = out.layout();
+        let (dtype, scaling, groups) = (layout.shape().dtype, layout.scaling(), layout.groups());
+        layout.shape().must_be("out", Shape { dtype, ..self.values.shape() })?;
+        let scales = self.scale.map_or(groups, <[f32]>::len);
+        ensure!(scales >= groups, Shape, "scale", "has {scales} elements, but needs {groups}");
+        let rule = scale::rule(scaling, self.epsilon, self.power_of_two)?;
+        let is_scaled = dtype.bits() == 8 || out.part(Direction::Columnwise).is_some();
+        let value = |row: usize, col: usize| match self.values.get(row, col) {
+            value if scaling.is_mxfp8() => self.input.round(value),
+            value => value,
+        };
+
+        for &direction in Direction::BOTH {
+            let Some(part) = out.part_mut(direction) else { continue };
+            for block in layout.blocks(direction, self.sizes)? {
+                let values = block.real_rows.clone().flat_map(|row| block.cols.clone().map(move |col| value(row, col)));
+                let with_inverse = |scale: f32| (DType::F32.encode(1.0 / scale), scale);
+                let (stored, scale) = match (scaling, self.scale.filter(|_| is_scaled)) {
+                    (Scaling::PerTensor, None) => with_inverse(1.0),
+                    (Scaling::PerTensor, Some(amax)) if self.scale_is_amax => {
+                        with_inverse(rule.scale(amax[block.group], dtype, f32::MAX))
+                    }
+                    (Scaling::PerTensor, Some(scale)) => with_inverse(scale[block.group]),
+                    _ if scaling.is_mxfp8() => rules::mxfp8_scale(rules::amax_or_nan(values), dtype),
+                    _ => with_inverse(rule.scale(rules::amax(values), dtype, self.input.largest())),
+                };
+                if let Some(scale_inv) = part.scale_inv.as_mut().filter(|_| is_scaled) {
+                    scale_inv.set_code(block.scale.0, block.scale.1, stored);
+                }
+                for row in block.rows.clone() {
+                    for col in block.cols.clone() {
+                        let (at_row, at_col) = block.place(row, col);
+                        let value = if block.real_rows.contains(&row) { value(row, col) } else { 0.0 };
+                        part.data.set(at_row, at_col, value * scale);
+                    }
+                }
+            }
+            if let Some(scale_inv) = part.scale_inv.as_mut().filter(|_| groups > 0) {
+                layout.scale_padding(direction).for_each(|(row, col)| scale_inv.set_code(row, col, 0));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// [`DelayedScaling`] on the CPU. With `reduced`, it is [`run_reduced`](DelayedScaling::run_reduced).
+pub fn update_scales(recipe: DelayedScaling, reduced: Option<&[f32]>, history: &mut HostTensor, scale: &mut [f32]) -> Result<()> {
+    let (top, Shape { rows, cols, .. }) = (recipe.top(history.shape())?, history.shape());
+    for (argument, len) in [("scale", scale.len()), ("reduced", reduced.map_or(cols, <[f32]>::len))] {
+        ensure!(len >= cols, Shape, argument, "has {len} elements, but needs {cols}");
+    }
+    for tensor in 0..cols {
+        let mut column: Vec<f32> = (0..rows).map(|row| history.get(row, tensor)).collect();
+        match reduced {
+            Some(reduced) if reduced[tensor] != 0.0 => column[0] = reduced[tensor],
+            Some(_) if column[0] == 0.0 => continue,
+            _ => {}
+        }
+        let amax = if recipe.most_recent { column[0] } else { column.iter().copied().fold(0.0, f32::max) };
+        if amax > 0.0 && amax.is_finite() {
+            scale[tensor] = (top / amax).min(f32::MAX);
+        }
+        column.rotate_left(1);
+        column[0] = 0.0;
+        column.iter().enumerate().for_each(|(row, &amax)| history.set(row, tensor, amax));
+    }
+    Ok(())
+}

@@ -1,0 +1,4 @@
+mod casts;
+mod groups;
+mod options;
+mod others;

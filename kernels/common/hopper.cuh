@@ -1,0 +1,171 @@
+// Hopper's asynchronous machinery: barriers in shared memory, the tensor memory accelerator (TMA),
+// clusters, and register budgets.
+#pragma once
+#include "common/base.cuh"
+
+constexpr u32 WARPGROUP = 128;
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// True in one lane of a converged warp. Unlike a test of the lane number, this lets the compiler keep
+// what follows in uniform registers.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+DEVICE u32 cluster_rank() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+
+// A barrier among the threads of one warpgroup. Id 0 belongs to __syncthreads.
+DEVICE void sync_warpgroup(u32 id) { asm volatile("bar.sync %0, %1;" ::"r"(id + 1), "n"(WARPGROUP) : "memory"); }
+
+template <u32 COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <u32 COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// An mbarrier. A phase ends when all its arrivals and all the bytes it expects have come.
+class Barrier {
+ public:
+  DEVICE void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  // Shows initialised barriers to TMA and to the cluster, ahead of a sync.
+  static DEVICE void publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+  DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  // Arrives at this barrier's twin in another block of the cluster.
+  DEVICE void arrive_in(u32 rank) {
+    asm volatile(
+        "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()),
+        "r"(rank)
+        : "memory");
+  }
+
+  // Waits for the end of the phase with this parity.
+  DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  DEVICE u32 address() const { return shared_address(&state); }
+
+ private:
+  u64 state;
+};
+
+// A place in a ring of SLOTS buffers, and the parity of the lap.
+template <u32 SLOTS> struct RingPlace {
+  u32 slot = 0, lap = 0;
+
+  DEVICE void advance() {
+    if (++slot == SLOTS) slot = 0, lap ^= 1;
+  }
+};
+
+// The barriers of a ring of buffers between a producer and its consumers.
+template <u32 SLOTS> struct Ring {
+  using Place = RingPlace<SLOTS>;
+  Barrier full[SLOTS], empty[SLOTS];
+
+  DEVICE void init(u32 producers, u32 consumers) {
+    for (u32 slot = 0; slot < SLOTS; ++slot) full[slot].init(producers), empty[slot].init(consumers);
+  }
+
+  // On the first lap this waits for the phase before the first, which counts as over.
+  DEVICE void await_empty(Place place) { empty[place.slot].wait(place.lap ^ 1); }
+  DEVICE void await_full(Place place) { full[place.slot].wait(place.lap); }
+};
+
+constexpr u32 BOX_ROWS = 64, BOX_BYTES = 128;
+
+// What one TMA copy moves. Its 16-byte chunks are swizzled, so that a column of them spans all banks.
+struct alignas(1024) Box {
+  uint4 chunks[BOX_ROWS][BOX_BYTES / 16];
+
+  DEVICE uint4& chunk(u32 row, u32 index) { return chunks[row][index ^ row % 8]; }
+};
+
+// The first element of a box. TMA reads these as signed, and gives zeros outside the tensor.
+struct BoxPlace {
+  u32 col, row, slab;
+
+  DEVICE BoxPlace moved(u32 cols, u32 rows) const { return {col + cols, row + rows, slab}; }
+};
+
+// The TMA descriptor of a stack of matrices.
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+
+  DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
+
+  // For one in global memory, where TMA may remember an earlier descriptor.
+  DEVICE void acquire() const {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1203
+    asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(this) : "memory");
+#endif
+  }
+};
+
+// How soon L2 should give up what a copy brings in. These are the encodings that createpolicy returns
+// for a fraction of 1.
+enum class Keep : u64 { Normal = 0x1000000000000000, Briefly = 0x12F0000000000000 };
+
+// Starts loading a box. With COPIES > 1 it lands in every block of the cluster, and counts towards each
+// block's own `barrier`.
+template <u32 COPIES>
+DEVICE void load_box(Box& box, const TensorMap& map, BoxPlace at, Barrier& barrier, Keep keep = Keep::Normal) {
+  if constexpr (COPIES == 1) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(&box)),
+        "l"(&map), "r"(at.col), "r"(at.row), "r"(at.slab), "r"(barrier.address()), "l"(u64(keep))
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(shared_address(&box)),
+        "l"(&map), "r"(at.col), "r"(at.row), "r"(at.slab), "r"(barrier.address()), "h"(u16((1 << COPIES) - 1)),
+        "l"(u64(keep))
+        : "memory");
+  }
+}
+
+// Shows this thread's ordinary writes to shared memory to TMA and wgmma, ahead of a sync.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void store_box(const Box& box, const TensorMap& map, BoxPlace at) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(at.col), "r"(at.row), "r"(at.slab), "r"(shared_address(&box))
+               : "memory");
+}
+
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the last PENDING of this thread's commits have read their sources.
+template <u32 PENDING> DEVICE void await_store_sources() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Stores four 8x8 matrices of 16-bit elements, each transposed. Lane l gives the address of row l % 8
+// of matrix l / 8.
+DEVICE void store_matrices_transposed(uint4& row, const u32* fragments) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(&row)),
+               "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3])
+               : "memory");
+}

@@ -1,0 +1,29 @@
+// The rules that turn a largest magnitude into a scale.
+#pragma once
+#include "common/formats.cuh"
+
+// The F32 scale that takes an amax to the top of a format.
+struct ScaleRule {
+  float epsilon;
+  u32 mask;  // clears the mantissa where scales are powers of two
+
+  // `cap` takes the place of a scale that overflows.
+  template <class T> DEVICE float scale(float amax, float cap) const {
+    if (amax < epsilon) amax = epsilon;
+    if (amax == 0 || !(amax <= F32::LARGEST)) return 1;
+    const float scale = __fdiv_rn(T::LARGEST, amax);
+    return as_float(as_bits(scale > F32::LARGEST ? cap : scale) & mask);
+  }
+};
+static_assert(sizeof(ScaleRule) == 8);
+
+// What a block's elements are multiplied by, and what is stored to undo that.
+template <class Stored> struct BlockScale {
+  float multiplier;
+  Stored stored;
+};
+
+template <class T> DEVICE BlockScale<u8> mxfp8_scale(float amax) {
+  const u32 code = E8M0::at_least(amax * (1 / T::LARGEST));
+  return {E8M0::value(code == 0xFF ? code : 0xFE - code), u8(code)};
+}

@@ -1,0 +1,146 @@
+// Moves a tile between global memory and the patches of a block, at any alignment.
+#pragma once
+#include "common/memory.cuh"
+#include "common/patch.cuh"
+#include "common/tiling.cuh"
+
+static_assert(TILE == PATCH * PATCHES && THREADS == PATCHES * PATCHES);
+
+// The part of a matrix that a tile covers.
+struct Window {
+  u32 row, rows, col, cols;
+
+  // The matrix row of line `i` of this thread's patch, and the column of its element `j`.
+  DEVICE u32 row_of(u32 i) const { return patch_row() * PATCH + i < rows ? row + patch_row() * PATCH + i : NONE; }
+  DEVICE u32 col_of(u32 j) const { return patch_col() * PATCH + j < cols ? col + patch_col() * PATCH + j : NONE; }
+};
+
+DEVICE Window window_of(const Tile& tile) { return {tile.row, tile.rows, tile.col, tile.cols}; }
+
+// Loads element (i, j) from `row_of(i)` and `col_of(j)`, or zero where either is NONE. WHOLE_LINES
+// promises that a thread's columns are all there or all missing, contiguous and aligned.
+template <class T, bool WHOLE_LINES, class RowOf, class ColOf>
+DEVICE Patch<T> load_patch(const Matrix& matrix, RowOf row_of, ColOf col_of) {
+  Patch<T> patch{};
+  if (!WHOLE_LINES && matrix.rows == 0) return patch;
+  UNROLL for (u32 i = 0; i < PATCH; ++i) {
+    const u32 row = row_of(i);
+    if constexpr (WHOLE_LINES) {
+      const u8* address = matrix.row(row) + u64(col_of(0) / PATCH) * sizeof(Line<T>);
+      if (row == NONE || col_of(0) == NONE) continue;
+      if constexpr (T::BITS <= 16) {
+        reinterpret_cast<Word<T::BITS>&>(patch.lines[i]) = load_once<Word<T::BITS>>(address);
+      } else {
+        // Two loads share each sector, so these go through L1.
+        patch.lines[i] = *reinterpret_cast<const Line<T>*>(address);
+      }
+    } else {
+      // What is missing is loaded from the matrix's edge and then dropped, so no load waits on a branch.
+      const auto* elements = reinterpret_cast<const Bits<T>*>(matrix.row(min(row, matrix.rows - 1)));
+      Line<T> line{}, kept{};
+      UNROLL for (u32 j = 0; j < PATCH; ++j) {
+        line.insert(j, elements[min(col_of(j), matrix.cols - 1)]);
+        kept.insert(j, col_of(j) == NONE ? 0 : Bits<T>(-1));
+      }
+      UNROLL for (u32 w = 0; w < Line<T>::WORDS; ++w) patch.lines[i].words[w] = row == NONE ? 0 : line.words[w] & kept.words[w];
+    }
+  }
+  return patch;
+}
+
+template <class T, bool WHOLE_LINES> DEVICE Patch<T> load_patch(const Matrix& matrix, const Window& window) {
+  return load_patch<T, WHOLE_LINES>(
+      matrix, [&](u32 i) { return window.row_of(i); }, [&](u32 j) { return window.col_of(j); });
+}
+
+// Shared memory on the way out. It turns patches into runs of 128 bytes or more, whichever way they
+// lie. Wide types pass through in several rounds, each with some of every thread's lines.
+template <class T> class Staging {
+ public:
+  static constexpr u32 ROUNDS = ceil_div(T::BITS, 8);
+
+  // Adds this thread's part of the round's lines.
+  template <Axis AXIS> static DEVICE void put(const Patch<T>& patch, u32 round) {
+    using Piece = Word<PIECE_BYTES>;
+    UNROLL for (u32 i = 0; i < PER_THREAD; ++i) {
+      const Piece* pieces = reinterpret_cast<const Piece*>(&patch.lines[round * PER_THREAD + i]);
+      UNROLL for (u32 p = 0; p < sizeof(Line<T>) / PIECE_BYTES; ++p) {
+        at<Piece>(patch_across<AXIS>() * PER_THREAD + i, patch_along<AXIS>() * sizeof(Line<T>) + p * PIECE_BYTES) = pieces[p];
+      }
+    }
+  }
+
+  // Writes the first `bytes` of the first `lines` lines, 16 bytes a thread.
+  static DEVICE void write_aligned(u8* first, u64 pitch, u32 lines, u32 bytes, u32 round) {
+    constexpr u32 CHUNKS = LINE_BYTES / 16;
+    UNROLL for (u32 pass = 0; pass < SLOTS * CHUNKS / THREADS; ++pass) {
+      const u32 slot = pass * (THREADS / CHUNKS) + threadIdx.x / CHUNKS, byte = threadIdx.x % CHUNKS * 16;
+      const u32 line = line_in(slot, round);
+      if (line < lines && byte < bytes) store(first + line * pitch + byte, at<uint4>(slot, byte));
+    }
+  }
+
+  // The same for any address. Eight lanes take a line, as aligned words between two ragged ends.
+  static DEVICE void write_ragged(u8* first, u64 pitch, u32 lines, u32 bytes, u32 round) {
+    constexpr u32 TEAM = 8;
+    const u32 member = threadIdx.x % TEAM;
+    NO_UNROLL for (u32 slot = threadIdx.x / TEAM; slot < SLOTS; slot += THREADS / TEAM) {
+      if (line_in(slot, round) >= lines) break;
+      u8* line = first + line_in(slot, round) * pitch;
+      const u32 head = min(u32(-reinterpret_cast<u64>(line) % 4), bytes), tail = bytes - (bytes - head) % 4;
+      UNROLL for (u32 pass = 0; pass < LINE_BYTES / (4 * TEAM); ++pass) {
+        const u32 byte = 4 * (pass * TEAM + member);
+        const u32 word = __funnelshift_r(at<u32>(slot, byte), at<u32>(slot, (byte + 4) % LINE_BYTES), 8 * head);
+        if (head + byte < tail) store(line + head + byte, word);
+      }
+      const u32 end = member < 4 ? member : tail + member - 4;
+      if (end < (member < 4 ? head : bytes)) store(line + end, at<u8>(slot, end));
+    }
+  }
+
+ private:
+  static constexpr u32 PER_THREAD = PATCH / ROUNDS, SLOTS = TILE / ROUNDS, LINE_BYTES = TILE * T::BITS / 8;
+  static constexpr u32 PIECE_BYTES = alignof(Line<T>);
+
+  static DEVICE u32 line_in(u32 slot, u32 round) {
+    return slot / PER_THREAD * PATCH + round * PER_THREAD + slot % PER_THREAD;
+  }
+
+  static DEVICE u8* memory() {
+    __shared__ alignas(128) u8 bytes[SLOTS * LINE_BYTES];
+    return bytes;
+  }
+
+  // 16-byte chunks are swizzled by the thread that owns the line, so a column of them spans all banks.
+  template <class W> static DEVICE W& at(u32 slot, u32 byte) {
+    return reinterpret_cast<W&>(memory()[(slot * LINE_BYTES + byte) ^ slot / PER_THREAD % 8 * 16]);
+  }
+};
+
+// Stores the lines of every thread's patch as rows of `window`. With COLUMNS, those lines are the
+// tile's columns, so this stores its transpose. All threads must call it.
+template <Axis AXIS, class T> DEVICE void store_lines(const Patch<T>& patch, const Matrix& matrix, const Window& window) {
+  u8* const first = matrix.row(window.row) + u64(window.col) * T::BITS / 8;
+  const u32 bytes = ceil_div(window.cols * T::BITS, 8);
+  const bool aligned = (reinterpret_cast<u64>(first) | matrix.pitch | bytes) % 16 == 0;
+  if constexpr (AXIS == ROWS && T::BITS <= 16) {
+    if (aligned) {  // Half a warp holds a whole row already.
+      u8* const own = first + patch_row() * PATCH * matrix.pitch + patch_col() * sizeof(Line<T>);
+      UNROLL for (u32 i = 0; i < PATCH; ++i) {
+        if (window.row_of(i) == NONE || window.col_of(0) == NONE) continue;
+        store(own + i * matrix.pitch, reinterpret_cast<const Word<T::BITS>&>(patch.lines[i]));
+      }
+      return;
+    }
+  }
+  UNROLL for (u32 round = 0; round < Staging<T>::ROUNDS; ++round) {
+    Staging<T>::template put<AXIS>(patch, round);
+    __syncthreads();
+    if (aligned) {
+      Staging<T>::write_aligned(first, matrix.pitch, window.rows, bytes, round);
+    } else {
+      Staging<T>::write_ragged(first, matrix.pitch, window.rows, bytes, round);
+    }
+    __syncthreads();
+  }
+}

@@ -1,0 +1,62 @@
+// The grouped GEMM for Hopper: one persistent block on each SM, fed by TMA.
+//
+// Output rows, which are tokens in the forward pass and in dgrad, lie on the N side of wgmma. N steps
+// by 16 where M is fixed at 64, so a group of any size wastes 8 rows on average, and decode is the
+// same kernel with low tiles and more stages. The blocks of a cluster take the same rows and
+// neighbouring columns, so they always belong to one group.
+//
+//   warp 0       loads operands          warps 2, 3    load FP8 scales
+//   warp 1       deals tiles             warps 4..11   multiply and store
+//
+// Constants: PASS; R_INPUT, C_INPUT, OUTPUT; R_STORAGE, C_STORAGE, OUT_STORAGE; C_LINE_SCALES;
+// BIAS, GELU, ACCUMULATE; TILE_ROWS, STAGES, BOX_EXIT, EXIT_BOXES.
+#ifndef COST_FLOOR
+#define COST_FLOOR 7
+#endif
+#ifndef EVICT_FIRST
+#define EVICT_FIRST 1
+#endif
+#ifndef ROW_STEP
+#define ROW_STEP 16
+#endif
+#ifndef ONE_TURN
+#define ONE_TURN (TILE_ROWS > 192 ? 128 : 192)
+#endif
+#ifndef AHEAD
+#define AHEAD 2
+#endif
+#include "grouped-gemm/consume.cuh"
+#include "grouped-gemm/produce.cuh"
+
+extern "C" __global__ __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
+void hopper_gemm(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) u8 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const u32 warp = from_lane(warp_id(), 0);
+
+  if (threadIdx.x == 0) {
+    shared.init();
+    if (R_STORAGE != Storage::Listed) p.r_map.prefetch();
+    if (C_STORAGE != Storage::Listed) p.c_map.prefetch();
+  }
+  sync_cluster();
+  await_earlier_kernels();
+
+  if (warp < WARPGROUP / WARP) {
+    shrink_registers<40>();
+    if (warp == 0) {
+      load_operands(p, shared);
+    } else if (warp == 1) {
+      TileQueue queue(shared);
+      for_each_tile(p, [&](const OutputTile& tile) { queue.push(tile); });
+      queue.push({});
+    } else if constexpr (FP8) {
+      load_scales(p, shared, warp % 2);
+    }
+  } else {
+    grow_registers<232>();
+    Consumer(shared, warp / (WARPGROUP / WARP) - 1).run(p);
+  }
+  // No block may leave while its partner can still signal it.
+  sync_cluster();
+}

@@ -1,0 +1,48 @@
+//! The project's commands: `cargo xtask --help`.
+
+mod bundle;
+mod demo;
+mod doctor;
+mod test;
+mod toolkit;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::Shell;
+
+/// Builds, tests and runs Fusewire.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Command {
+    /// Takes routed tokens through every family of kernels, checked and timed
+    Demo,
+    /// Runs all tests; those that need a GPU are skipped where there is none
+    Test(test::Arguments),
+    /// Reports the GPU, driver, compilers and cache, and the fix for what is missing
+    Doctor,
+    /// Writes the tests, the benchmark and the demo into a folder for a GPU host with no Rust
+    Bundle(bundle::Arguments),
+}
+
+/// The workspace's folder.
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+/// The cargo that started this program.
+fn cargo() -> PathBuf {
+    std::env::var_os("CARGO").map_or_else(|| "cargo".into(), PathBuf::from)
+}
+
+fn main() -> Result<()> {
+    let shell = Shell::new()?;
+    shell.change_dir(root());
+    match Command::parse() {
+        Command::Demo => demo::run(&shell),
+        Command::Test(arguments) => test::run(&shell, &arguments),
+        Command::Doctor => doctor::run(&shell),
+        Command::Bundle(arguments) => bundle::run(&shell, &arguments),
+    }
+}
