@@ -1,7 +1,7 @@
 // Multiplies a tile's codes by their scales. Transposed data is loaded as it lies and turned back
-// on the way out.
+// on the way out, unless it is wanted AS_STORED.
 //
-// Constants: INPUT, OUTPUT, SCALING, COLUMNWISE, ROUTED, ALIGNED.
+// Constants: INPUT, OUTPUT, SCALING, COLUMNWISE, AS_STORED, ROUTED, ALIGNED.
 #include "common/quantized.cuh"
 
 struct Params {
@@ -18,13 +18,15 @@ constexpr bool TRANSPOSED = COLUMNWISE && S::COLUMNWISE_IS_TRANSPOSED;
 constexpr Axis STORED_AXIS = TRANSPOSED ? ROWS : AXIS;
 
 // The scale of this thread's part of its `i`-th line.
-DEVICE float scale_of_line(const Scales& scales, const Tile& tile, u32 i) {
+DEVICE float scale_of_line(const Side& x, const Tile& tile, u32 i) {
+  const Scales& scales = x.scales;
   auto [line, block] = scale_origin<SCALING>(AXIS, tile);
   if (SCALING != Scaling::PerTensor && SCALING != Scaling::Block128x128) {
     line += patch_across<STORED_AXIS>() * PATCH + i;
     block += patch_along<STORED_AXIS>() * PATCH / S::LENGTH;
   }
-  return scales.data && line < scales.lines && block < scales.blocks ? S::value(scales.at<SCALING>(AXIS, line, block)) : 1;
+  if (!scales.data || line >= scales.lines || block >= scales.blocks) return 1;
+  return S::value(scales.at<SCALING>(AXIS, line, block), S::NVFP4 ? x.amax[tile.group] : 0);
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void dequantize(const __grid_constant__ Params p) {
@@ -35,11 +37,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void dequantize(const __grid_co
   const Window stored = COLUMNWISE ? columnwise_window<SCALING>(p.x.data, tile) : window_of(tile);
   const auto codes = load_patch<INPUT, ALIGNED>(p.x.data, stored);
   float scales[PATCH];
-  UNROLL for (u32 i = 0; i < PATCH; ++i) scales[i] = scale_of_line(p.x.scales, tile, i);
+  UNROLL for (u32 i = 0; i < PATCH; ++i) scales[i] = scale_of_line(p.x, tile, i);
   const auto value = [&](u32 i, u32 j) { return codes(i, j) * scales[STORED_AXIS == ROWS ? i : j]; };
-  if constexpr (TRANSPOSED) {
+  if constexpr (TRANSPOSED && !AS_STORED) {
     store_lines<COLUMNS>(make_patch<OUTPUT>([&](u32 i, u32 j) { return value(j, i); }), p.out, window_of(tile));
   } else {
-    store_lines<ROWS>(make_patch<OUTPUT>(value), p.out, window_of(tile));
+    store_lines<ROWS>(make_patch<OUTPUT>(value), p.out, AS_STORED ? stored : window_of(tile));
   }
 }

@@ -117,6 +117,40 @@ struct E5M2 {
   }
 };
 
+struct E2M1 {
+  static constexpr u32 BITS = 4;
+  static constexpr float LARGEST = 6.0f;
+  static DEVICE float decode(u32 word, int i) {
+    const u32 code = word >> 4 * i;
+    return as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f;
+  }
+  // A NaN must be positive, as every product is.
+  static DEVICE u32 encode(const float (&values)[8]) {
+    u32 word = 0;
+#if defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM120_ALL)
+    UNROLL for (int i = 0; i < 8; i += 2) {
+      u32 pair;
+      asm("{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, %2, %1; cvt.u32.u8 %0, pair; }"
+          : "=r"(pair)
+          : "f"(values[i]), "f"(values[i + 1]));
+      word |= pair << 4 * i;
+    }
+    return word;
+#else
+    // As a function of the magnitude, the code is the least of three lines, one for each step size.
+    // Adding 2^23 rounds each once, to even, and leaves the result in the low bits.
+    constexpr float MAGIC = 0x1p23f;
+    u32 signs = 0;
+    UNROLL for (int i = 7; i >= 0; --i) {
+      const float a = fminf(fabsf(values[i]), LARGEST);
+      word = word * 16 + min(min(as_bits(fmaf(a, 2, MAGIC)), as_bits(a + (MAGIC + 2))), as_bits(fmaf(a, 0.5f, MAGIC + 4)));
+      signs = __funnelshift_l(as_bits(values[i]), signs, 4);
+    }
+    return word - as_bits(MAGIC) * 0x11111111 | signs & 0x88888888;
+#endif
+  }
+};
+
 // A power of two, for scales. It has no word form: scales are handled one at a time.
 struct E8M0 {
   static DEVICE float value(u32 code) {
@@ -134,16 +168,30 @@ template <class T> struct alignas(T::BITS < 16 ? T::BITS : 16) Line {
   u32 words[WORDS];
 
   DEVICE float operator[](u32 j) const { return T::decode(words[j / PER_WORD], j % PER_WORD); }
+  DEVICE u32 code(u32 j) const { return words[j / PER_WORD] >> j % PER_WORD * T::BITS & u32((u64(1) << T::BITS) - 1); }
   // Sets the bits of an element that is still zero.
   DEVICE void insert(u32 j, u32 code) { words[j / PER_WORD] |= code << j % PER_WORD * T::BITS; }
 };
 
+// The line of `value(j)`, rounded to T.
+template <class T, class Value> DEVICE Line<T> make_line(Value value) {
+  Line<T> line;
+  UNROLL for (u32 w = 0; w < Line<T>::WORDS; ++w) {
+    float values[Line<T>::PER_WORD];
+    UNROLL for (u32 e = 0; e < Line<T>::PER_WORD; ++e) values[e] = value(w * Line<T>::PER_WORD + e);
+    line.words[w] = T::encode(values);
+  }
+  return line;
+}
+
 // The unsigned type of one whole-byte element.
 template <class T> using Bits = Either<T::BITS == 8, u8, Either<T::BITS == 16, u16, u32>>;
 
-template <class T> DEVICE float load_element(const u8* row, u32 col) {
-  return T::decode(reinterpret_cast<const Bits<T>*>(row)[col], 0);
+template <class T> DEVICE u32 load_code(const u8* row, u32 col) {
+  return T::BITS == 4 ? row[col / 2] >> col % 2 * 4 & 0xF : reinterpret_cast<const Bits<T>*>(row)[col];
 }
+
+template <class T> DEVICE float load_element(const u8* row, u32 col) { return T::decode(load_code<T>(row, col), 0); }
 
 template <class T> DEVICE void store_element(u8* row, u32 col, float value) {
   const float values[32 / T::BITS] = {value};

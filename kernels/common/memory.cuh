@@ -2,12 +2,12 @@
 #pragma once
 #include "common/base.cuh"
 
-#if LOAD_KIND == 0
+#if LOAD_KIND == 4
 #define LOAD_HINT ".L1::no_allocate"
 #elif LOAD_KIND == 1
-#define LOAD_HINT ".L1::no_allocate.L2::256B"
+#define LOAD_HINT ".L2::256B"
 #elif LOAD_KIND == 2
-#define LOAD_HINT ".cs"
+#define LOAD_HINT ".cg"
 #else
 #define LOAD_HINT ""
 #endif
@@ -34,7 +34,11 @@ template <class W> DEVICE void store(void* address, W word) {
   __builtin_assume(__isGlobal(address));
 #if STORE_HINT == 1
   __stcs(static_cast<W*>(address), word);
+#elif STORE_HINT == 2
+  __stcg(static_cast<W*>(address), word);
 #else
   *static_cast<W*>(address) = word;
 #endif
 }
+
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

@@ -23,15 +23,8 @@ template <class T> struct Patch {
 
 // The patch of `value(i, j)`, rounded to T.
 template <class T, class Value> DEVICE Patch<T> make_patch(Value value) {
-  constexpr u32 PER_WORD = Line<T>::PER_WORD;
   Patch<T> patch;
-  UNROLL for (u32 i = 0; i < PATCH; ++i) {
-    UNROLL for (u32 w = 0; w < Line<T>::WORDS; ++w) {
-      float values[PER_WORD];
-      UNROLL for (u32 e = 0; e < PER_WORD; ++e) values[e] = value(i, w * PER_WORD + e);
-      patch.lines[i].words[w] = T::encode(values);
-    }
-  }
+  UNROLL for (u32 i = 0; i < PATCH; ++i) patch.lines[i] = make_line<T>([&](u32 j) { return value(i, j); });
   return patch;
 }
 

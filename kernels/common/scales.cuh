@@ -2,18 +2,20 @@
 #pragma once
 #include "common/formats.cuh"
 
-enum class Scaling { PerTensor, Block1x128, Block128x128, Mxfp8, Mxfp8Swizzled };
+enum class Scaling { PerTensor, Block1x128, Block128x128, Mxfp8, Mxfp8Swizzled, Nvfp4, Nvfp4Swizzled };
 
 template <Scaling S> struct Scheme {
   static constexpr bool MXFP8 = S == Scaling::Mxfp8 || S == Scaling::Mxfp8Swizzled;
+  static constexpr bool NVFP4 = S == Scaling::Nvfp4 || S == Scaling::Nvfp4Swizzled;
   // The elements of a line that share a scale.
-  static constexpr u32 LENGTH = MXFP8 ? 32 : 128;
+  static constexpr u32 LENGTH = NVFP4 ? 16 : MXFP8 ? 32 : 128;
   static constexpr bool COLUMNWISE_IS_TRANSPOSED = !MXFP8;
-  using Stored = Either<MXFP8, u8, float>;
+  using Stored = Either<MXFP8 || NVFP4, u8, float>;
 
-  static DEVICE float value(Stored stored) {
-    if constexpr (MXFP8) return E8M0::value(stored);
-    return stored;
+  // What a code is multiplied by. Only NVFP4 has an amax.
+  static DEVICE float value(Stored stored, float amax) {
+    if (NVFP4) return E4M3::decode(stored, 0) * amax * (1 / (E4M3::LARGEST * E2M1::LARGEST));
+    return MXFP8 ? E8M0::value(stored) : stored;
   }
 };
 
@@ -26,7 +28,7 @@ struct Scales {
   template <Scaling S> DEVICE typename Scheme<S>::Stored& at(Axis axis, u32 line, u32 block) const {
     u64 index = u64(line) * padded_blocks + block;
     if (S == Scaling::Block1x128 || (S == Scaling::Mxfp8 && axis == COLUMNS)) index = u64(block) * padded_lines + line;
-    if (S == Scaling::Mxfp8Swizzled) {
+    if (S == Scaling::Mxfp8Swizzled || S == Scaling::Nvfp4Swizzled) {
       index = 512 * (u64(line / 128) * (padded_blocks / 4) + block / 4) + 16 * (line % 32) + 4 * (line % 128 / 32) + block % 4;
     }
     return static_cast<typename Scheme<S>::Stored*>(data)[index];
@@ -49,9 +51,10 @@ struct Scales {
 struct Side {
   Matrix data;
   Scales scales;
+  float* amax;  // NVFP4's, for each group
 };
 
 struct Quantized {
   Side sides[2];  // by Axis
 };
-static_assert(sizeof(Scales) == 24 && sizeof(Quantized) == 96);
+static_assert(sizeof(Scales) == 24 && sizeof(Quantized) == 112);

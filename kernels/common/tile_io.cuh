@@ -36,11 +36,11 @@ DEVICE Patch<T> load_patch(const Matrix& matrix, RowOf row_of, ColOf col_of) {
       }
     } else {
       // What is missing is loaded from the matrix's edge and then dropped, so no load waits on a branch.
-      const auto* elements = reinterpret_cast<const Bits<T>*>(matrix.row(min(row, matrix.rows - 1)));
+      const u8* elements = matrix.row(min(row, matrix.rows - 1));
       Line<T> line{}, kept{};
       UNROLL for (u32 j = 0; j < PATCH; ++j) {
-        line.insert(j, elements[min(col_of(j), matrix.cols - 1)]);
-        kept.insert(j, col_of(j) == NONE ? 0 : Bits<T>(-1));
+        line.insert(j, load_code<T>(elements, min(col_of(j), matrix.cols - 1)));
+        kept.insert(j, col_of(j) == NONE ? 0 : NONE >> 32 - T::BITS);
       }
       UNROLL for (u32 w = 0; w < Line<T>::WORDS; ++w) patch.lines[i].words[w] = row == NONE ? 0 : line.words[w] & kept.words[w];
     }

@@ -22,6 +22,14 @@
 #ifndef ONE_TURN
 #define ONE_TURN (TILE_ROWS > 192 ? 128 : 192)
 #endif
+#ifdef LAST
+#define KEEP_R Keep(0x14F0000000000000)
+#else
+#define KEEP_R Keep::Normal
+#endif
+#ifndef TURNS
+#define TURNS 0
+#endif
 #ifndef AHEAD
 #define AHEAD 2
 #endif

@@ -6,7 +6,6 @@
 constexpr u32 CONSUMERS = TILE_COLS / BOX_ROWS;  // warpgroups
 constexpr u32 CONSUMER_WARPS = CONSUMERS * WARPGROUP / WARP;
 constexpr u32 SCALE_WARPS = FP8 ? 2 : 0;
-constexpr u32 STEP_DEPTH = BOX_BYTES * 8 / R_INPUT::BITS;
 static_assert(THREADS == (CONSUMERS + 1) * WARPGROUP && TILE_ROWS % BOX_ROWS == 0 && STAGES >= 2);
 
 // One step along the depth.

@@ -86,7 +86,7 @@ struct Params {
   Groups groups;  // where the tokens are Listed, only their count
   u32 n, k;       // where they are not
   u32 band;       // rows of tiles that are walked together
-  u32 unused[25];
+  u32 unused[17];
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 

@@ -15,7 +15,7 @@ DEVICE void load_operands(const Params& p, Shared& shared) {
     const Mapped r = mapped<R_STORAGE, R_DEPTH_MAJOR>(p.r, p.r_map, tile.problem);
     const Mapped c = mapped<C_STORAGE, C_DEPTH_MAJOR>(p.c, p.c_map, tile.problem);
     const u32 boxes = ceil_div(tile.rows, BOX_ROWS);
-    const Keep keep_c = EVICT_FIRST && tile.rows == tile.problem.rows ? Keep::Briefly : Keep::Normal;
+    const Keep keep_c = EVICT_FIRST == 2 || (EVICT_FIRST && tile.rows == tile.problem.rows) ? Keep::Briefly : Keep::Normal;
 
     NO_UNROLL for (u32 step = 0; step < steps_of(tile); ++step, place.advance()) {
       shared.steps.await_empty(place);
@@ -28,7 +28,7 @@ DEVICE void load_operands(const Params& p, Shared& shared) {
         load_box<1>(stage.c[box], *c.map, box_at<C_DEPTH_MAJOR>(c, tile.col + box * BOX_ROWS, depth), full, keep_c);
       }
       NO_UNROLL for (u32 box = (cluster_rank() + step) % CLUSTER; box < boxes; box += CLUSTER) {
-        load_box<CLUSTER>(stage.r[box], *r.map, box_at<R_DEPTH_MAJOR>(r, tile.row + box * BOX_ROWS, depth), full);
+        load_box<CLUSTER>(stage.r[box], *r.map, box_at<R_DEPTH_MAJOR>(r, tile.row + box * BOX_ROWS, depth), full, KEEP_R);
       }
     }
   }

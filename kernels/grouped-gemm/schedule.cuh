@@ -7,6 +7,7 @@
 #include "grouped-gemm/problem.cuh"
 
 constexpr u32 TILE_COLS = 128;
+constexpr u32 STEP_DEPTH = BOX_BYTES * 8 / R_INPUT::BITS;
 
 // The work of every cluster, spread over the lanes of a warp.
 class Ledger {
@@ -20,19 +21,26 @@ class Ledger {
     }
   }
 
-  // Returns whether this cluster gets the tile.
+  // Gives a tile to the cluster with the least work, and returns whether that is this one.
   DEVICE bool deal(u32 cost) {
-    u32 least = entries[0];
-    UNROLL for (u32 i = 1; i < EACH; ++i) least = min(least, entries[i]);
-    least = __reduce_min_sync(ALL_LANES, least);
-    // Work is counted from the least, so it never overflows.
-    UNROLL for (u32 i = 0; i < EACH; ++i) {
-      if (entries[i] != NONE) entries[i] += (entries[i] == least ? min(cost, 1u << 22) << 8 : 0) - (least & ~0xFFu);
-    }
+    const u32 least = idlest();
+    UNROLL for (u32& entry : entries) entry += entry == least ? cost << 8 : 0;
     return (least & 0xFF) == blockIdx.x / CLUSTER;
   }
 
+  // Counts work from the least again. Once in 32 deals keeps it from overflowing.
+  DEVICE void rebase() {
+    const u32 least = idlest() & ~0xFFu;
+    UNROLL for (u32& entry : entries) entry -= entry == NONE ? 0 : least;
+  }
+
  private:
+  DEVICE u32 idlest() const {
+    u32 least = entries[0];
+    UNROLL for (u32 entry : entries) least = min(least, entry);
+    return __reduce_min_sync(ALL_LANES, least);
+  }
+
   static constexpr u32 EACH = ceil_div(MOST_CLUSTERS, WARP);
   u32 entries[EACH];  // work << 8 | cluster
 };
@@ -40,31 +48,44 @@ class Ledger {
 // A tile's time, in 16-row steps. A low tile still waits for its 128 lines of C, and the way out
 // costs about one more step.
 DEVICE u32 cost_of(u32 rows, u32 depth) {
-  return max(ceil_div(rows, 16), u32(COST_FLOOR)) * (ceil_div(depth, BOX_BYTES * 8 / R_INPUT::BITS) + 1);
+  return max(ceil_div(rows, 16), u32(COST_FLOOR)) * min(ceil_div(depth, STEP_DEPTH) + 1, 1u << 13);
 }
 
-// Calls `take` with each of this block's tiles. A group's rows are shared evenly, in whole boxes,
-// among the fewest tiles that hold them. The blocks of a cluster get neighbouring columns.
+// Deals one group's tiles, and calls `take` with those of this block. The rows are shared evenly, in
+// whole boxes, among the fewest tiles that hold them. A band of such rows is walked column by column,
+// and the blocks of a cluster get neighbouring columns.
+template <class Take> DEVICE void deal_tiles(const Problem& problem, u32 most_in_band, Ledger& ledger, Take take) {
+  const u32 boxes = ceil_div(problem.rows, BOX_ROWS), tiles = ceil_div(problem.rows, TILE_ROWS);
+  const u32 low = boxes / tiles, low_tiles = tiles - boxes % tiles;
+  const auto top = [&](u32 tile) { return min((tile * low + max(tile, low_tiles) - low_tiles) * BOX_ROWS, problem.rows); };
+  const u32 band = ceil_div(tiles, ceil_div(tiles, most_in_band));
+
+  NO_UNROLL for (u32 first = 0; first < tiles; first += band) {
+    // The lanes hold as many of the band's columns as fit, so that a deal itself is a few instructions.
+    const u32 height = min(band, tiles - first), width = WARP / height;
+    const u32 tile = first + lane_id() % height, row = top(tile), rows = top(tile + 1) - row, cost = cost_of(rows, problem.depth);
+    const u32 columns = ceil_div(problem.cols, CLUSTER * TILE_COLS), own_column = lane_id() / height;
+    NO_UNROLL for (u32 column = 0; column < columns; column += width) {
+      u32 won = 0;
+      ledger.rebase();
+      _Pragma("unroll 4") for (u32 lane = 0; lane < min(width, columns - column) * height; ++lane) {
+        won |= u32(ledger.deal(from_lane(cost, lane))) << lane;
+      }
+      NO_UNROLL for (; won; won &= won - 1) {
+        const u32 lane = __ffs(won) - 1, col = ((column + from_lane(own_column, lane)) * CLUSTER + cluster_rank()) * TILE_COLS;
+        take({problem, from_lane(row, lane), from_lane(rows, lane), col});
+      }
+    }
+  }
+}
+
 template <class Take> DEVICE void for_each_tile(const Params& p, Take take) {
   Ledger ledger;
   ProblemReader reader(p);
   for (u32 first = 0; first <= p.groups.count; first += WARP) {
     const Problem own = reader.read(first + lane_id());
     for (u32 waiting = __ballot_sync(ALL_LANES, own.rows > 0 && own.cols > 0); waiting; waiting &= waiting - 1) {
-      const Problem problem = reader.problem(first + __ffs(waiting) - 1);
-      const u32 boxes = ceil_div(problem.rows, BOX_ROWS), tiles = ceil_div(problem.rows, TILE_ROWS);
-      const u32 low = boxes / tiles, low_tiles = tiles - boxes % tiles;
-      const auto top = [&](u32 tile) { return min((tile * low + max(tile, low_tiles) - low_tiles) * BOX_ROWS, problem.rows); };
-
-      const u32 band = ceil_div(tiles, ceil_div(tiles, p.band));
-      NO_UNROLL for (u32 band_start = 0; band_start < tiles; band_start += band) {
-        NO_UNROLL for (u32 col = 0; col < problem.cols; col += CLUSTER * TILE_COLS) {
-          NO_UNROLL for (u32 tile = band_start; tile < min(band_start + band, tiles); ++tile) {
-            const u32 rows = top(tile + 1) - top(tile);
-            if (ledger.deal(cost_of(rows, problem.depth))) take({problem, top(tile), rows, col + cluster_rank() * TILE_COLS});
-          }
-        }
-      }
+      deal_tiles(reader.problem(first + __ffs(waiting) - 1), p.band, ledger, take);
     }
   }
 }

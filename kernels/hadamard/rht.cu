@@ -1,6 +1,6 @@
 // The 16-point random Hadamard transform of a 128x128 tile, or its inverse.
 //
-// Constants: ELEMENT; AXIS (of the input, along which it runs); TRANSPOSED; INVERSE; ALIGNED; RESIDENT.
+// Constants: ELEMENT; ALONG (the input's axis); TRANSPOSED; INVERSE; ALIGNED; RESIDENT.
 #include "common/tile_io.cuh"
 #include "hadamard/rht16.cuh"
 
@@ -14,13 +14,13 @@ static_assert(sizeof(Params) == PARAMS_BYTES);
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void rht(const __grid_constant__ Params p) {
   await_earlier_kernels();
   const Tile tile = p.tiling.locate<false>(p.tiling.index(blockIdx.x));
-  const auto y = rht16<AXIS>(load_patch<ELEMENT, ALIGNED>(p.x, window_of(tile)), INVERSE ? 0 : p.signs);
+  const auto y = rht16<ALONG>(load_patch<ELEMENT, ALIGNED>(p.x, window_of(tile)), INVERSE ? 0 : p.signs);
 
   // The matrix is symmetric, so the inverse only moves the signs to the outputs.
   constexpr Axis STORED = TRANSPOSED ? COLUMNS : ROWS;
-  const u32 signs = p.signs >> PATCH * half_of_block<AXIS>();
+  const u32 signs = p.signs >> PATCH * half_of_block<ALONG>();
   const auto out = make_patch<ELEMENT>([&](u32 i, u32 j) {
-    const u32 line = STORED == AXIS ? i : j, place = STORED == AXIS ? j : i;
+    const u32 line = STORED == ALONG ? i : j, place = STORED == ALONG ? j : i;
     return INVERSE ? fmaf(y(line, place), sign_of(signs, place, 1), 0.0f) : y(line, place);
   });
   const u32 row = TRANSPOSED ? tile.col : tile.row, col = TRANSPOSED ? tile.row : tile.col;

@@ -12,6 +12,7 @@ struct Job {
   Tile tile;
   const Matrix& x;
   const Quantized& out;
+  u32 entry;  // of its scale and amax
   u32 rank, peers;
 };
 
@@ -27,29 +28,26 @@ DEVICE Job find_job(const Params& p) {
     cursor.seek(block, tensor);
     const Matrix& x = p.x_list[tensor.index];
     const Tiling tiling = Tiling::whole(x.rows, x.cols);
-    Tile tile = tiling.locate<false>(tiling.index(block - tensor.first_unit));
-    tile.group = tensor.index;
-    return {tile, x, p.out_list[tensor.index], block - tensor.first_unit, tensor.units};
+    const u32 rank = block - tensor.first_unit;
+    return {tiling.locate<false>(tiling.index(rank)), x, p.out_list[tensor.index], tensor.index, rank, tensor.units};
   } else {
     TileIndex index = p.tiling.index(block);
     if (FUSION == Fusion::GatedBackward) index.col = pair_halves(index.col, p.tiling.col_tiles);
-    return {p.tiling.locate<SOURCE != Source::Equal>(index), p.x, p.out, block, gridDim.x};
+    const Tile tile = p.tiling.locate<SOURCE != Source::Equal>(index);
+    return {tile, p.x, p.out, tile.group, block, gridDim.x};
   }
 }
 
-// Sums the tile's columns, for a later kernel to finish in a fixed order.
-template <class Value> DEVICE void store_column_sums(const Params& p, const Tile& tile, Value value) {
-  __shared__ LinePartials sums;
-  PerLine own;
+// The sums of this thread's columns. Codes that are only moved stand for their value times `given`.
+template <class T> DEVICE PerLine column_sums(const Patch<T>& values, float given) {
+  const auto value = [&](u32 i, u32 j) { return FUSION == Fusion::Move ? values(i, j) * given : values(i, j); };
+  PerLine sums;
   UNROLL for (u32 j = 0; j < PATCH; ++j) {
     float sum = value(0, j);
     UNROLL for (u32 i = 1; i < PATCH; ++i) sum += value(i, j);
-    own.words[j] = as_bits(sum);
+    sums.words[j] = as_bits(sum);
   }
-  sums.put<COLUMNS>(own);
-  __syncthreads();
-  if (threadIdx.x >= tile.cols) return;
-  p.partial_sums[u64(tile.padded_row / TILE) * p.tiling.cols + tile.col + threadIdx.x] = sums.fold<TILE>(threadIdx.x, 0, Plus{});
+  return sums;
 }
 
 template <class T> DEVICE void quantize(const Params& p, const Job& job, const Patch<T>& values, float given) {
@@ -61,7 +59,7 @@ template <class T> DEVICE void quantize(const Params& p, const Job& job, const P
     quantize_tile(values, scale, job.out, tile);
     // A wide copy that is not transposed has no scale, as in Transformer Engine.
     if (tile.leads && (OUTPUT::BITS == 8 || COLUMNWISE)) store_tile_scale(scale, job.out, tile);
-    if (p.amax) merge_amax(p.amax + tile.group, amax);
+    if (p.amax) merge_amax(p.amax + job.entry, amax);
   } else if constexpr (SCALING == Scaling::Block128x128) {
     const float scale = p.rule.scale<OUTPUT>(block_amax(patch_amax(values)), INPUT::LARGEST);
     quantize_tile(values, scale, job.out, tile);
@@ -79,13 +77,26 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void cast(const __gri
   const Job job = find_job(p);
 
   if (job.tile.rows > 0) {
-    const float given = SCALING == Scaling::PerTensor && p.scale ? p.scale[job.tile.group] : 1;
+    const float given = SCALING == Scaling::PerTensor && p.scale ? p.scale[job.entry] : 1;
     const auto values = fused_values<ACTIVATION>(p, job.x, job.tile);
-    if constexpr (DBIAS) {
-      // Codes that are only moved stand for their value times the given scale.
-      store_column_sums(p, job.tile, [&](u32 i, u32 j) { return FUSION == Fusion::Move ? values(i, j) * given : values(i, j); });
+#ifdef PREFETCH
+    if (blockIdx.x + PREFETCH < gridDim.x) {
+      TileIndex index = p.tiling.index(blockIdx.x + PREFETCH);
+      if (FUSION == Fusion::GatedBackward) index.col = pair_halves(index.col, p.tiling.col_tiles);
+      const u32 row = index.row * TILE + threadIdx.x / 2, col = index.col * TILE * 2 + threadIdx.x % 2 * 128;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(p.x.row(row) + col));
+      if (FUSION == Fusion::Backward || (FUSION == Fusion::GatedBackward && col < p.dy.cols * 2)) asm volatile("prefetch.global.L2 [%0];" ::"l"(p.dy.row(row) + col));
     }
+#endif
+    __shared__ LinePartials sums;
+    if constexpr (DBIAS) sums.put<COLUMNS>(column_sums(values, given));
     quantize(p, job, values, given);
+    if constexpr (DBIAS) {
+      // A later kernel adds up the rows of tiles, in a fixed order.
+      __syncthreads();
+      float* const row = p.partial_sums + u64(job.tile.padded_row / TILE) * p.tiling.cols + job.tile.col;
+      if (threadIdx.x < job.tile.cols) row[threadIdx.x] = sums.fold<TILE>(threadIdx.x, 0, Plus{});
+    }
   }
   if constexpr (SCALING != Scaling::PerTensor) {
     const u64 worker = u64(job.rank) * THREADS + threadIdx.x, workers = u64(job.peers) * THREADS;

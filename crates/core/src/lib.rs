@@ -61,6 +61,6 @@ pub mod types {
 #[doc(hidden)]
 pub mod reference {
     pub use crate::activation::swish;
-    pub use crate::quantized::dequantize_reference as dequantize;
+    pub use crate::quantized::{dequantize, dequantize_as_stored};
     pub use crate::scaling::{ScaleRule, amax, amax_or_nan, mxfp8_scale};
 }

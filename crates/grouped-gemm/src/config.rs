@@ -79,7 +79,7 @@ pub struct Config {
     pub cluster: usize,
     /// The steps along the depth that shared memory holds, from 2.
     pub stages: usize,
-    /// The rows of tiles that are walked together for the sake of L2, from 1 to 1024.
+    /// The rows of tiles that are walked together for the sake of L2, from 1 to 32.
     pub band: usize,
 }
 
@@ -112,7 +112,7 @@ impl Config {
         let cluster = tune("CLUSTER", cluster) as usize;
         // A band's rows are read again for every column, so they should stay in half of L2. Fewer than 8 would make
         // the tiles that run together a thin strip.
-        let band = ((24 << 20) / problem.dtype.bytes(tile_rows).saturating_mul(depth.max(1))).clamp(8, 16);
+        let band = (((tune("L2", 24) as usize) << 20) / problem.dtype.bytes(tile_rows).saturating_mul(depth.max(1))).clamp(2, 16);
         let band = tune("BAND", band as u32) as usize;
         let with_stages = |stages: usize| Self { backend: Backend::Hopper, tile_rows, cluster, stages, band };
         let most = (2..=tune("STAGES", 12) as usize).rev().find(|&stages| with_stages(stages).exit_boxes(fp8, device).is_some());
@@ -135,7 +135,7 @@ impl Config {
     /// Refuses a config that cannot run `dtype` on `device`.
     pub fn check(&self, dtype: DType, device: &Device) -> Result<()> {
         let Self { backend, tile_rows, cluster, stages, band } = *self;
-        ensure!((1..=1024).contains(&band), Value, "config", "has a band of {band}, but must have 1 to 1024");
+        ensure!((1..=32).contains(&band), Value, "config", "has a band of {band}, but must have 1 to 32");
         if backend == Backend::Portable {
             return Ok(());
         }

@@ -36,7 +36,7 @@ pub(crate) struct Params {
     pub n: u32,
     pub k: u32,
     pub band: u32,
-    pub unused: [u32; 25],
+    pub unused: [u32; 17],
 }
 
 /// `Storage` in `problem.cuh`.

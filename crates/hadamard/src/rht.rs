@@ -97,7 +97,7 @@ impl Kernel for Config {
     fn program() -> &'static Program<Self> {
         static PROGRAM: Program<Config> = Program::new(
             embed!("hadamard" / "rht.cu"),
-            &[embed!("hadamard" / "rht16.cuh"), embed!("hadamard" / "butterfly.cuh")],
+            crate::HEADERS,
         );
         &PROGRAM
     }
@@ -105,7 +105,7 @@ impl Kernel for Config {
     fn constants(&self) -> Vec<(&'static str, String)> {
         constants!(
             ELEMENT = self.dtype,
-            AXIS = if self.transposed && !self.inverse { "COLUMNS" } else { "ROWS" },
+            ALONG = if self.transposed && !self.inverse { "COLUMNS" } else { "ROWS" },
             TRANSPOSED = self.transposed,
             INVERSE = self.inverse,
             ALIGNED = self.aligned,

@@ -58,10 +58,10 @@ pub fn same_quantized(got: &Quantized<HostTensor>, wanted: &Quantized<HostTensor
     for &direction in Direction::BOTH {
         let Some(wanted) = wanted.part(direction) else { continue };
         let got = got.part(direction).ok_or("a direction is missing")?;
-        if let (Some(got), Some(wanted)) = (&got.scale_inv, &wanted.scale_inv) {
-            same(got, wanted).map_err(|difference| format!("{direction:?} scale {difference}"))?;
+        let buffers = [("amax", got.amax.as_ref().zip(wanted.amax.as_ref())), ("scale", got.scale_inv.as_ref().zip(wanted.scale_inv.as_ref())), ("data", Some((&got.data, &wanted.data)))];
+        for (name, pair) in buffers {
+            pair.map_or(Ok(()), |(got, wanted)| same(got, wanted)).map_err(|difference| format!("{direction:?} {name} {difference}"))?;
         }
-        same(&got.data, &wanted.data).map_err(|difference| format!("{direction:?} data {difference}"))?;
     }
     Ok(())
 }

@@ -127,37 +127,40 @@ impl DevicePtrMut<f32> for Guarded {
 #[derive(Debug)]
 pub struct GuardedQuantized {
     layout: Layout,
-    parts: Vec<(Direction, Guarded, Guarded)>,
+    directions: Vec<Direction>,
+    /// In the order that [`Quantized::from_fn`] asks for them.
+    buffers: Vec<Guarded>,
 }
 
 impl GuardedQuantized {
     /// Uploads `host`. The placement is that of the data; scales are always dense.
     pub fn new(stream: &Arc<CudaStream>, host: &Quantized<HostTensor>, placement: Placement) -> Self {
-        let upload = |&direction: &Direction| {
-            let part = host.part(direction)?;
-            let scales = Guarded::new(stream, part.scale_inv.as_ref()?, Placement::Dense);
-            Some((direction, Guarded::new(stream, &part.data, placement), scales))
-        };
-        Self { layout: host.layout(), parts: Direction::BOTH.iter().filter_map(upload).collect() }
+        let (mut directions, mut buffers) = (Vec::new(), Vec::new());
+        for &direction in Direction::BOTH {
+            let Some(part) = host.part(direction) else { continue };
+            directions.push(direction);
+            buffers.push(Guarded::new(stream, &part.data, placement));
+            buffers.extend(part.scale_inv.iter().chain(&part.amax).map(|small| Guarded::new(stream, small, Placement::Dense)));
+        }
+        Self { layout: host.layout(), directions, buffers }
     }
 
     /// Lends it as an input.
     pub fn view(&self) -> Quantized<Tensor<'_>> {
-        assemble(self.layout, self.parts.iter().map(|(direction, data, scales)| (*direction, data.view(), scales.view())))
+        assemble(self.layout, &self.directions, self.buffers.iter().map(Guarded::view))
     }
 
     /// Lends it as an output.
     pub fn view_mut(&mut self) -> Quantized<TensorMut<'_>> {
-        let parts = self.parts.iter_mut().map(|(direction, data, scales)| (*direction, data.view_mut(), scales.view_mut()));
-        assemble(self.layout, parts)
+        assemble(self.layout, &self.directions, self.buffers.iter_mut().map(Guarded::view_mut))
     }
 
     /// Its contents, after checking the guards.
     pub fn download(&self) -> Quantized<HostTensor> {
-        assemble(self.layout, self.parts.iter().map(|(direction, data, scales)| (*direction, data.download(), scales.download())))
+        assemble(self.layout, &self.directions, self.buffers.iter().map(Guarded::download))
     }
 }
 
-fn assemble<T: Shaped>(layout: Layout, parts: impl Iterator<Item = (Direction, T, T)>) -> Quantized<T> {
-    parts.fold(Quantized::new(layout), |tensor, (direction, data, scales)| tensor.with(direction, data, Some(scales)).unwrap())
+fn assemble<T: Shaped>(layout: Layout, directions: &[Direction], mut buffers: impl Iterator<Item = T>) -> Quantized<T> {
+    Quantized::from_fn(layout, directions, |_| Ok(buffers.next().unwrap())).unwrap()
 }

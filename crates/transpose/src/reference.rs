@@ -4,7 +4,7 @@
 //! [`amax`], [`dbias`] and [`Quantize`].
 
 use fusewire_core::kernel::group_ranges;
-pub use fusewire_core::reference::dequantize;
+pub use fusewire_core::reference::{dequantize, dequantize_as_stored};
 use fusewire_core::reference::{self as rules, swish};
 use fusewire_core::{DType, Direction, HostTensor, Quantized, Result, Scaling, Shape, Shaped, ensure};
 
@@ -150,7 +150,8 @@ impl<'a> Quantize<'a> {
         for &direction in Direction::BOTH {
             let Some(part) = out.part_mut(direction) else { continue };
             for block in layout.blocks(direction, self.sizes)? {
-                let values = block.real_rows.clone().flat_map(|row| block.cols.clone().map(move |col| value(row, col)));
+                let padded = |(row, col)| if block.real_rows.contains(&row) { value(row, col) } else { 0.0 };
+                let values = block.elements().map(padded);
                 let with_inverse = |scale: f32| (DType::F32.encode(1.0 / scale), scale);
                 let (stored, scale) = match (scaling, self.scale.filter(|_| is_scaled)) {
                     (Scaling::PerTensor, None) => with_inverse(1.0),
@@ -164,12 +165,9 @@ impl<'a> Quantize<'a> {
                 if let Some(scale_inv) = part.scale_inv.as_mut().filter(|_| is_scaled) {
                     scale_inv.set_code(block.scale.0, block.scale.1, stored);
                 }
-                for row in block.rows.clone() {
-                    for col in block.cols.clone() {
-                        let (at_row, at_col) = block.place(row, col);
-                        let value = if block.real_rows.contains(&row) { value(row, col) } else { 0.0 };
-                        part.data.set(at_row, at_col, value * scale);
-                    }
+                for (row, col) in block.elements() {
+                    let (at_row, at_col) = block.place(row, col);
+                    part.data.set(at_row, at_col, padded((row, col)) * scale);
                 }
             }
             if let Some(scale_inv) = part.scale_inv.as_mut().filter(|_| groups > 0) {

@@ -27,6 +27,7 @@ pub(crate) struct ScaleOptions<'a> {
 
 /// The rule that `scaling` follows. Block scales are powers of two unless the caller says otherwise.
 pub(crate) fn rule(scaling: Scaling, epsilon: f32, power_of_two: Option<bool>) -> Result<ScaleRule> {
+    ensure!(!scaling.is_nvfp4(), Value, "out", "is {scaling:?}, which the fusewire-hadamard crate writes");
     if scaling.is_mxfp8() {
         ensure!(epsilon == 0.0, Value, "epsilon", "is {epsilon}, but MXFP8 has no such floor");
         ensure!(power_of_two != Some(false), Value, "power_of_two", "is false, but MXFP8 scales always are");
@@ -63,7 +64,7 @@ impl<'a> ScaleOptions<'a> {
         // SAFETY: scales and amaxes have an entry for each group, and the caller vouches for the rest.
         unsafe {
             if let Some(clear) = clear {
-                call.clear(clear, if is_current { params.scale } else { params.amax }, count, params.noop)?;
+                call.clear(clear, [if is_current { params.scale } else { params.amax }, 0], count, params.noop)?;
             }
             if let Some(measure) = measure {
                 call.launch(measure, blocks, &Params { amax: params.scale, scale: 0, scale_is_amax: 0, ..params })?;

@@ -53,7 +53,7 @@ pub fn build(stream: &Stream, workload: &Workload, backend: &str) -> Result<Box<
         "multi_cast_transpose" => cast::build_list(stream, workload),
         "cast_transpose" | "dbias" | "dbias_dgelu" | "dswiglu" | "current_scaling" | "block_1x128" | "block_128x128"
         | "pad_then_block_1x128" => cast::build(stream, workload),
-        "rht16_columns" => hadamard::build(stream, workload),
+        "rht16_columns" | "rht16_amax" | "nvfp4_rht" | "fwht" => hadamard::build(stream, workload),
         _ if workload.is_gemm() => gemm::build(stream, workload, backend == "fusewire-portable"),
         op => bail!("Fusewire has no operation \"{op}\""),
     }

@@ -15,7 +15,7 @@ struct Transposition {
 pub(super) fn build(stream: &Stream, workload: &Workload) -> Result<Box<dyn Job>> {
     let shape = Shape::new(DType::E4M3, workload.number("rows")?, workload.number("cols")?);
     let mut x = DeviceTensor::zeros(stream, shape)?;
-    let codes = Quantized::new(Layout::new(shape, Scaling::PerTensor)?).with(Direction::Rowwise, x.view_mut(), None)?;
+    let codes = Quantized::new(Layout::new(shape, Scaling::PerTensor)?).with(Direction::Rowwise, Part::new(x.view_mut()))?;
     Cast::new(normal(stream, shape.rows, shape.cols)?.view()).run(stream, codes)?;
     Ok(Box::new(Transposition { x, out: DeviceTensor::zeros(stream, shape.transposed())? }))
 }

@@ -16,7 +16,7 @@ pub struct Clear;
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Params {
-    values: u64,
+    values: [u64; 2],
     count: u64,
     noop: u64,
 }
@@ -39,11 +39,11 @@ impl Kernel for Clear {
 }
 
 impl Call<'_> {
-    /// Zeroes `count` values at the address `values`, unless the flag at `noop` is set.
+    /// Zeroes `count` values at each of two addresses that is not 0, unless the flag at `noop` is set.
     ///
     /// # Safety
     /// The call must have bound the values, and the flag unless `noop` is 0.
-    pub unsafe fn clear(&self, function: Function<Clear>, values: u64, count: usize, noop: u64) -> Result<()> {
+    pub unsafe fn clear(&self, function: Function<Clear>, values: [u64; 2], count: usize, noop: u64) -> Result<()> {
         let params = Params { values, count: count as u64, noop };
         // SAFETY: the kernel touches only what the caller vouches for.
         unsafe { self.launch(function, params.count.div_ceil(THREADS.into()), &params) }

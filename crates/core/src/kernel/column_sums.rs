@@ -94,7 +94,7 @@ impl Kernel for Variant {
     }
 
     fn block(&self) -> Block {
-        Block::of(8 * STRIP)
+        Block::of(16 * STRIP)
     }
 }
 

@@ -61,6 +61,8 @@ pub struct Side {
     pub data: Matrix,
     /// What they are multiplied by.
     pub scales: ScalesRecord,
+    /// The address of NVFP4's amaxes.
+    pub amax: u64,
 }
 
 /// `Quantized` in `quantized.cuh`.
@@ -72,4 +74,4 @@ pub struct QuantizedRecord {
 }
 
 const _: () = assert!(size_of::<Matrix>() == 24 && size_of::<GroupsRecord>() == 24);
-const _: () = assert!(size_of::<ScalesRecord>() == 24 && size_of::<QuantizedRecord>() == 96);
+const _: () = assert!(size_of::<ScalesRecord>() == 24 && size_of::<QuantizedRecord>() == 112);

@@ -15,12 +15,13 @@ pub struct Dequantize<'a> {
     x: Quantized<Tensor<'a>>,
     direction: Direction,
     groups: Option<&'a Groups>,
+    as_stored: bool,
 }
 
 impl<'a> Dequantize<'a> {
     /// Reads the `direction` part of `x`.
     pub fn new(x: Quantized<Tensor<'a>>, direction: Direction) -> Self {
-        Self { x, direction, groups: None }
+        Self { x, direction, groups: None, as_stored: false }
     }
 
     /// The routing of a [`Routed`](Grouping::Routed) tensor.
@@ -28,11 +29,17 @@ impl<'a> Dequantize<'a> {
         Self { groups: Some(groups), ..self }
     }
 
-    /// Writes the values to `out`, which is F32, F16 or BF16. Whatever the direction, it has the rows and columns
-    /// of the matrix that was quantized.
+    /// Gives the values the shape of the codes: columnwise data stays transposed and padded. Use it for data that
+    /// went through a Hadamard transform, whose padding holds values too.
+    pub fn as_stored(self) -> Self {
+        Self { as_stored: true, ..self }
+    }
+
+    /// Writes the values to `out`, which is F32, F16 or BF16. By default it has the rows and columns of the
+    /// matrix that was quantized, whatever the direction.
     pub fn run(self, stream: &CudaStream, out: TensorMut<'_>) -> Result<()> {
         let (layout, output) = (self.x.layout(), out.shape().dtype);
-        check(layout.shape(), out.shape())?;
+        check(if self.as_stored { layout.data_shape(self.direction) } else { layout.shape() }, out.shape())?;
         let mut call = Call::new(stream)?;
         let params = Params {
             tiling: Tiling::of_layout(&mut call, &layout, self.groups)?,
@@ -44,6 +51,7 @@ impl<'a> Dequantize<'a> {
             output,
             scaling: layout.scaling(),
             columnwise: self.direction == Direction::Columnwise,
+            as_stored: self.as_stored,
             routed: matches!(layout.grouping(), Grouping::Routed(_)),
             aligned: params.x.data.has_whole_lines(),
         })?;
@@ -52,29 +60,37 @@ impl<'a> Dequantize<'a> {
     }
 }
 
+const CODES: &[DType] = &[DType::E4M3, DType::E5M2, DType::E2M1];
+
 fn check(x: Shape, out: Shape) -> Result<()> {
-    x.must_hold("x", DType::FP8)?;
+    x.must_hold("x", CODES)?;
     out.must_hold("out", DType::WIDE)?;
     out.must_be("out", Shape { dtype: out.dtype, ..x })
 }
 
 /// [`Dequantize`] on the CPU. `sizes` is the routing of a routed tensor; its spare rows come out as zeros.
-pub fn reference(
-    x: &Quantized<HostTensor>,
-    direction: Direction,
-    sizes: Option<&[usize]>,
-    dtype: DType,
-) -> Result<HostTensor> {
-    let (layout, part) = (x.layout(), x.required("x", direction)?);
-    let mut out = HostTensor::zeros(Shape { dtype, ..layout.shape() });
-    check(layout.shape(), out.shape())?;
-    for block in layout.blocks(direction, sizes)? {
+pub fn dequantize(x: &Quantized<HostTensor>, direction: Direction, sizes: Option<&[usize]>, dtype: DType) -> Result<HostTensor> {
+    let stored = dequantize_as_stored(x, direction, sizes, dtype)?;
+    let mut out = HostTensor::zeros(Shape { dtype, ..x.layout().shape() });
+    for block in x.layout().blocks(direction, sizes)? {
+        for (row, col) in block.elements().filter(|(row, _)| block.real_rows.contains(row)) {
+            let (at_row, at_col) = block.place(row, col);
+            out.set_code(row, col, stored.code(at_row, at_col));
+        }
+    }
+    Ok(out)
+}
+
+/// [`Dequantize::as_stored`] on the CPU.
+pub fn dequantize_as_stored(x: &Quantized<HostTensor>, direction: Direction, sizes: Option<&[usize]>, dtype: DType) -> Result<HostTensor> {
+    let part = x.required("x", direction)?;
+    let mut out = HostTensor::zeros(Shape { dtype, ..part.data.shape() });
+    check(part.data.shape(), out.shape())?;
+    for block in x.layout().blocks(direction, sizes)? {
         let scale = part.scale_inv.as_ref().map_or(1.0, |scales| scales.get(block.scale.0, block.scale.1));
-        for row in block.real_rows.clone() {
-            for col in block.cols.clone() {
-                let (at_row, at_col) = block.place(row, col);
-                out.set(row, col, part.data.get(at_row, at_col) * scale);
-            }
+        let scale = part.amax.as_ref().map_or(scale, |amax| scale * amax.get(0, block.group) * (1.0 / 2688.0));
+        for (row, col) in block.elements().map(|(row, col)| block.place(row, col)) {
+            out.set(row, col, part.data.get(row, col) * scale);
         }
     }
     Ok(out)
@@ -94,6 +110,7 @@ struct Variant {
     output: DType,
     scaling: Scaling,
     columnwise: bool,
+    as_stored: bool,
     routed: bool,
     aligned: bool,
 }
@@ -112,6 +129,7 @@ impl Kernel for Variant {
             OUTPUT = self.output,
             SCALING = self.scaling.constant(),
             COLUMNWISE = self.columnwise,
+            AS_STORED = self.as_stored,
             ROUTED = self.routed,
             ALIGNED = self.aligned,
         )
@@ -123,13 +141,15 @@ impl Kernel for Variant {
 }
 
 pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
-    let all = crate::variants!(Variant {
+    let mut all = crate::variants!(Variant {
         output: DType::WIDE,
-        scaling: Scaling::FP8,
-        input: DType::FP8,
+        scaling: &[Scaling::FP8, Scaling::NVFP4].concat(),
+        input: CODES,
+        as_stored: &[true, false],
         columnwise: &[false, true],
         routed: &[false, true],
         aligned: &[false, true],
     });
+    all.retain(|variant| variant.scaling.is_nvfp4() == (variant.input == DType::E2M1));
     coverage.select(all)
 }

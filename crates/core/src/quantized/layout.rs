@@ -23,12 +23,24 @@ pub enum Scaling {
     Mxfp8,
     /// [`Mxfp8`](Self::Mxfp8) with its scales in the order that block-scaled GEMMs read.
     Mxfp8Swizzled,
+    /// For E2M1 data: one E4M3 scale for 16 elements of a line, under one F32 amax for each group and direction.
+    Nvfp4,
+    /// [`Nvfp4`](Self::Nvfp4) with its scales in the order that block-scaled GEMMs read.
+    Nvfp4Swizzled,
 }
 
 impl Scaling {
     /// Every scheme for FP8 data.
     pub const FP8: &[Self] =
         &[Self::PerTensor, Self::Block1x128, Self::Block128x128, Self::Mxfp8, Self::Mxfp8Swizzled];
+
+    /// Every scheme for E2M1 data.
+    pub const NVFP4: &[Self] = &[Self::Nvfp4, Self::Nvfp4Swizzled];
+
+    /// Whether the scales are NVFP4's, in either order.
+    pub const fn is_nvfp4(self) -> bool {
+        matches!(self, Self::Nvfp4 | Self::Nvfp4Swizzled)
+    }
 
     /// Whether the scales are MXFP8's, in either order.
     pub const fn is_mxfp8(self) -> bool {
@@ -42,6 +54,7 @@ impl Scaling {
             Self::Block1x128 => (1, 128),
             Self::Block128x128 => (128, 128),
             Self::Mxfp8 | Self::Mxfp8Swizzled => (1, 32),
+            Self::Nvfp4 | Self::Nvfp4Swizzled => (1, 16),
         }
     }
 
@@ -105,6 +118,11 @@ pub struct ScaleBlock {
 }
 
 impl ScaleBlock {
+    /// The source's row and column of each element, with the zeros that end a group.
+    pub fn elements(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.rows.clone().flat_map(|row| self.cols.clone().map(move |col| (row, col)))
+    }
+
     /// The row and column of the code of the source's element `[row, col]`.
     #[inline]
     pub fn place(&self, row: usize, col: usize) -> (usize, usize) {
@@ -114,8 +132,8 @@ impl ScaleBlock {
 }
 
 impl Layout {
-    /// One tensor with codes of `shape.dtype`. Block scales need FP8; a per-tensor scale also goes with F32, F16
-    /// and BF16.
+    /// One tensor with codes of `shape.dtype`. NVFP4 needs E2M1 and the others FP8, but a per-tensor scale also
+    /// goes with F32, F16 and BF16.
     pub fn new(shape: Shape, scaling: Scaling) -> Result<Self> {
         Self::grouped(shape, scaling, Grouping::Whole)
     }
@@ -124,12 +142,14 @@ impl Layout {
     pub fn grouped(shape: Shape, scaling: Scaling, grouping: Grouping) -> Result<Self> {
         let rows = shape.within_limits("layout")?.rows;
         if scaling != Scaling::PerTensor || !DType::WIDE.contains(&shape.dtype) {
-            shape.must_hold("layout", DType::FP8)?;
+            shape.must_hold("layout", if scaling.is_nvfp4() { &[DType::E2M1] } else { DType::FP8 })?;
         }
         if let Grouping::Stacked(count) | Grouping::Routed(count) = grouping {
             ensure!(count < MAX_EXTENT, Limit, "grouping", "has {count} groups, but the limit is {MAX_EXTENT}");
         }
         let padded_rows = match grouping {
+            // A Hadamard transform fills the last block of a column.
+            Grouping::Whole if scaling.is_nvfp4() => rows.next_multiple_of(16),
             Grouping::Whole => rows,
             Grouping::Routed(count) => padded_capacity(rows, count, TILE)?,
             Grouping::Stacked(count) => {
@@ -165,7 +185,7 @@ impl Layout {
     }
 
     /// The length of a column in columnwise data. Groups start at multiples of 128 in it and end in zeros, and
-    /// there is room for the worst routing.
+    /// there is room for the worst routing. A whole NVFP4 tensor is padded to a multiple of 16.
     pub fn padded_rows(&self) -> usize {
         self.padded_rows
     }
@@ -183,9 +203,18 @@ impl Layout {
     /// The shape of the scales, with their padding.
     pub fn scale_shape(&self, direction: Direction) -> Shape {
         let ScalesRecord { padded_lines, padded_blocks, .. } = self.scales(direction);
-        let dtype = if self.scaling.is_mxfp8() { DType::E8M0 } else { DType::F32 };
+        let dtype = match self.scaling {
+            Scaling::Mxfp8 | Scaling::Mxfp8Swizzled => DType::E8M0,
+            Scaling::Nvfp4 | Scaling::Nvfp4Swizzled => DType::E4M3,
+            _ => DType::F32,
+        };
         let by_line = Shape::new(dtype, padded_lines as usize, padded_blocks as usize);
         if self.is_block_major(direction) { by_line.transposed() } else { by_line }
+    }
+
+    /// The shape of one direction's amaxes, which only NVFP4 has.
+    pub fn amax_shape(&self) -> Option<Shape> {
+        self.scaling.is_nvfp4().then(|| Shape::new(DType::F32, 1, self.groups()))
     }
 
     /// The extents of the scales, with no address yet.
@@ -201,7 +230,7 @@ impl Layout {
             Scaling::PerTensor => (1, self.groups() as u32, 1, 1),
             Scaling::Block1x128 => (lines, blocks, 4, 1),
             Scaling::Block128x128 => (lines, blocks, 1, 4),
-            Scaling::Mxfp8 | Scaling::Mxfp8Swizzled => (lines, blocks, 128, 4),
+            _ => (lines, blocks, 128, 4),
         };
         let padded_lines = lines.next_multiple_of(line_multiple);
         ScalesRecord { address: 0, lines, blocks, padded_lines, padded_blocks: blocks.next_multiple_of(block_multiple) }
@@ -213,7 +242,7 @@ impl Layout {
 
     /// The row and column of the scale of `block` in `line`.
     fn scale_place(&self, direction: Direction, line: usize, block: usize) -> (usize, usize) {
-        if self.scaling == Scaling::Mxfp8Swizzled {
+        if let Scaling::Mxfp8Swizzled | Scaling::Nvfp4Swizzled = self.scaling {
             let width = self.scales(direction).padded_blocks as usize;
             let atom = line / 128 * (width / 4) + block / 4;
             let index = 512 * atom + 16 * (line % 32) + 4 * (line % 128 / 32) + block % 4;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 pub(crate) use dequantize::catalogue;
-pub use dequantize::{Dequantize, reference as dequantize_reference};
+pub use dequantize::{Dequantize, dequantize, dequantize_as_stored};
 pub use layout::{Direction, Grouping, LAYOUT_FORMAT, Layout, ScaleBlock, Scaling};
 
 use crate::kernel::{Call, Matrix, QuantizedRecord, Side};
@@ -22,6 +22,42 @@ pub struct Part<T> {
     pub data: T,
     /// What a code is multiplied by to give its value. Only a per-tensor scale may be left out.
     pub scale_inv: Option<T>,
+    /// NVFP4's amaxes, which its scales are relative to.
+    pub amax: Option<T>,
+}
+
+impl<T> Part<T> {
+    /// Codes with no scale, which is 1.
+    pub fn new(data: T) -> Self {
+        Self { data, scale_inv: None, amax: None }
+    }
+
+    /// Adds the scales. They may not have a row stride.
+    pub fn with_scale_inv(self, scale_inv: T) -> Self {
+        Self { scale_inv: Some(scale_inv), ..self }
+    }
+
+    /// Adds NVFP4's amaxes.
+    pub fn with_amax(self, amax: T) -> Self {
+        Self { amax: Some(amax), ..self }
+    }
+
+    fn as_ref(&self) -> Part<&T> {
+        Part { data: &self.data, scale_inv: self.scale_inv.as_ref(), amax: self.amax.as_ref() }
+    }
+
+    fn as_mut(&mut self) -> Part<&mut T> {
+        Part { data: &mut self.data, scale_inv: self.scale_inv.as_mut(), amax: self.amax.as_mut() }
+    }
+
+    fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Part<U> {
+        Part { data: convert(self.data), scale_inv: self.scale_inv.map(&mut convert), amax: self.amax.map(convert) }
+    }
+
+    fn try_map<U>(self, convert: impl FnMut(T) -> Result<U>) -> Result<Part<U>> {
+        let Part { data, scale_inv, amax } = self.map(convert);
+        Ok(Part { data: data?, scale_inv: scale_inv.transpose()?, amax: amax.transpose()? })
+    }
 }
 
 /// A quantized matrix, stored rowwise, columnwise or both.
@@ -40,16 +76,19 @@ impl<T: Shaped> Quantized<T> {
         Self { layout, parts: [None, None] }
     }
 
-    /// Adds the buffers of one direction, in the shapes that the layout gives. `data` may have a row stride;
-    /// `scale_inv` may not.
-    pub fn with(mut self, direction: Direction, data: T, scale_inv: Option<T>) -> Result<Self> {
-        data.shape().must_be("data", self.layout.data_shape(direction))?;
-        let scaling = self.layout.scaling();
-        match &scale_inv {
-            Some(scales) => scales.shape().must_be("scale_inv", self.layout.scale_shape(direction))?,
+    /// Adds the buffers of one direction, in the shapes that the layout gives.
+    pub fn with(mut self, direction: Direction, part: Part<T>) -> Result<Self> {
+        let (layout, scaling) = (self.layout, self.layout.scaling());
+        part.data.shape().must_be("data", layout.data_shape(direction))?;
+        match &part.scale_inv {
+            Some(scales) => scales.shape().must_be("scale_inv", layout.scale_shape(direction))?,
             None => ensure!(scaling == Scaling::PerTensor, Value, "scale_inv", "is missing, but {scaling:?} needs it"),
         }
-        self.parts[direction as usize] = Some(Part { data, scale_inv });
+        match (&part.amax, layout.amax_shape()) {
+            (Some(amax), Some(wanted)) => amax.shape().must_be("amax", wanted)?,
+            (amax, wanted) => ensure!(amax.is_none() && wanted.is_none(), Value, "amax", "goes with NVFP4 and nothing else, but this is {scaling:?}"),
+        }
+        self.parts[direction as usize] = Some(part);
         Ok(self)
     }
 
@@ -60,8 +99,8 @@ impl<T: Shaped> Quantized<T> {
         mut make: impl FnMut(Shape) -> Result<T>,
     ) -> Result<Self> {
         directions.iter().try_fold(Self::new(layout), |tensor, &direction| {
-            let data = make(layout.data_shape(direction))?;
-            tensor.with(direction, data, Some(make(layout.scale_shape(direction))?))
+            let (data, scale_inv) = (layout.data_shape(direction), Some(layout.scale_shape(direction)));
+            tensor.with(direction, Part { data, scale_inv, amax: layout.amax_shape() }.try_map(&mut make)?)
         })
     }
 
@@ -85,8 +124,8 @@ impl<T: Shaped> Quantized<T> {
     /// The same tensor with every buffer passed through `convert`, which must keep its shape.
     pub fn try_map<'a, U: Shaped>(&'a self, mut convert: impl FnMut(&'a T) -> Result<U>) -> Result<Quantized<U>> {
         Direction::BOTH.iter().try_fold(Quantized::new(self.layout), |tensor, &direction| {
-            let Some(Part { data, scale_inv }) = self.part(direction) else { return Ok(tensor) };
-            tensor.with(direction, convert(data)?, scale_inv.as_ref().map(&mut convert).transpose()?)
+            let Some(part) = self.part(direction) else { return Ok(tensor) };
+            tensor.with(direction, part.as_ref().try_map(&mut convert)?)
         })
     }
 }
@@ -94,7 +133,7 @@ impl<T: Shaped> Quantized<T> {
 impl<T: View> Quantized<T> {
     /// Lends it as an input.
     pub fn view<'a>(&'a self) -> Quantized<Tensor<'a>> {
-        let lend = |part: &'a Part<T>| Part { data: part.data.view(), scale_inv: part.scale_inv.as_ref().map(T::view) };
+        let lend = |part: &'a Part<T>| part.as_ref().map(T::view);
         Quantized { layout: self.layout, parts: self.parts.each_ref().map(|part| part.as_ref().map(lend)) }
     }
 }
@@ -102,10 +141,7 @@ impl<T: View> Quantized<T> {
 impl<T: ViewMut> Quantized<T> {
     /// Lends it as an output.
     pub fn view_mut<'a>(&'a mut self) -> Quantized<TensorMut<'a>> {
-        let lend = |part: &'a mut Part<T>| Part {
-            data: part.data.view_mut(),
-            scale_inv: part.scale_inv.as_mut().map(T::view_mut),
-        };
+        let lend = |part: &'a mut Part<T>| part.as_mut().map(T::view_mut);
         Quantized { layout: self.layout, parts: self.parts.each_mut().map(|part| part.as_mut().map(lend)) }
     }
 }
@@ -139,28 +175,26 @@ impl<'a> Call<'a> {
         direction: Direction,
     ) -> Result<Side> {
         let part = tensor.required(argument, direction)?;
-        let scales = part.scale_inv.map(|scales| self.read(argument, scales)).transpose()?;
-        side(&tensor.layout, direction, self.read(argument, part.data)?, scales)
+        side(&tensor.layout, direction, part.try_map(|buffer| self.read(argument, buffer))?)
     }
 
     /// Binds a quantized output.
     pub fn write_quantized(&mut self, argument: &'static str, tensor: Quantized<TensorMut<'a>>) -> Result<QuantizedRecord> {
         let mut record = QuantizedRecord::default();
         for (&direction, part) in Direction::BOTH.iter().zip(tensor.parts) {
-            let Some(Part { data, scale_inv }) = part else { continue };
-            let scales = scale_inv.map(|scales| self.write(argument, scales)).transpose()?;
-            record.sides[direction as usize] = side(&tensor.layout, direction, self.write(argument, data)?, scales)?;
+            let Some(part) = part else { continue };
+            record.sides[direction as usize] = side(&tensor.layout, direction, part.try_map(|buffer| self.write(argument, buffer))?)?;
         }
         Ok(record)
     }
 }
 
-fn side(layout: &Layout, direction: Direction, data: Matrix, scale_inv: Option<Matrix>) -> Result<Side> {
+fn side(layout: &Layout, direction: Direction, Part { data, scale_inv, amax }: Part<Matrix>) -> Result<Side> {
     let mut scales = layout.scales(direction);
     if let Some(Matrix { address, pitch, .. }) = scale_inv {
         let dense = layout.scale_shape(direction).row_bytes() as u64;
         ensure!(pitch == dense, Shape, "scale_inv", "has rows {pitch} bytes apart, but must be dense: {dense}");
         scales.address = address;
     }
-    Ok(Side { data, scales })
+    Ok(Side { data, scales, amax: amax.map_or(0, |amax| amax.address) })
 }

@@ -53,16 +53,17 @@ fn impossible_descriptors_are_refused() {
     assert_refused(Layout::grouped(Shape::new(DType::E4M3, 5, 4), Scaling::Mxfp8, Grouping::Stacked(2)), "grouping", Rule::Shape);
 
     let layout = Layout::new(Shape::new(DType::E4M3, 5, 4), Scaling::Block1x128).unwrap();
-    let data = || HostTensor::zeros(layout.shape());
-    assert_refused(Quantized::new(layout).with(Direction::Rowwise, data(), None), "scale_inv", Rule::Value);
-    assert_refused(Quantized::new(layout).with(Direction::Columnwise, data(), None), "data", Rule::Shape);
+    let data = || Part::new(HostTensor::zeros(layout.shape()));
+    assert_refused(Quantized::new(layout).with(Direction::Rowwise, data()), "scale_inv", Rule::Value);
+    assert_refused(Quantized::new(layout).with(Direction::Columnwise, data()), "data", Rule::Shape);
 }
 
 /// Stored tensors depend on these. A change needs a new `LAYOUT_FORMAT` and a migration.
 #[test]
 fn layout_format_1_keeps_its_shapes() {
-    let shapes = |scaling, grouping| {
-        let layout = Layout::grouped(Shape::new(DType::E4M3, 390, 700), scaling, grouping).unwrap();
+    let shapes = |scaling: Scaling, grouping| {
+        let dtype = if scaling.is_nvfp4() { DType::E2M1 } else { DType::E4M3 };
+        let layout = Layout::grouped(Shape::new(dtype, 390, 700), scaling, grouping).unwrap();
         let all = [layout.scale_shape(Direction::Rowwise), layout.data_shape(Direction::Columnwise), layout.scale_shape(Direction::Columnwise)];
         all.map(|shape| (shape.rows, shape.cols))
     };
@@ -71,6 +72,7 @@ fn layout_format_1_keeps_its_shapes() {
     assert_eq!(shapes(Scaling::Block1x128, Grouping::Whole), [(6, 392), (700, 390), (4, 700)]);
     assert_eq!(shapes(Scaling::Block1x128, Grouping::Routed(5)), [(6, 392), (700, 1024), (8, 700)]);
     assert_eq!(shapes(Scaling::Block128x128, Grouping::Stacked(3)), [(6, 8), (700, 768), (6, 8)]);
+    assert_eq!(shapes(Scaling::Nvfp4, Grouping::Whole), [(512, 44), (700, 400), (768, 28)]);
     assert_eq!(shapes(Scaling::Mxfp8, Grouping::Whole), [(512, 24), (390, 700), (16, 768)]);
     assert_eq!(shapes(Scaling::Mxfp8Swizzled, Grouping::Routed(5)), [(512, 24), (1024, 700), (768, 32)]);
 }

@@ -1,5 +1,7 @@
 //! Hadamard transforms: the references, the kernels' variants, and the kernels against the references.
 
+mod fwht;
+mod nvfp4;
 mod rht;
 
 mod nvrtc {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use fusewire_bench::jobs::cast::{FusedCast, Options};
 use fusewire_bench::jobs::gemm::Gemm;
-use fusewire_bench::jobs::hadamard::ColumnRht;
+use fusewire_bench::jobs::hadamard::{ColumnRht, RotatedNvfp4, RowTransform};
 use fusewire_bench::jobs::padding::Packed;
 use fusewire_bench::jobs::{Job, Stream, normal};
 use fusewire_bench::timing::Rotation;
@@ -45,6 +45,9 @@ pub fn run(stream: &Stream) -> Result<()> {
     let cast = FusedCast::new(stream, normal(stream, rows, n)?, Scaling::PerTensor, dgelu)?;
     step("transpose", "dGELU + dbias + FP8 cast + transpose", Work::Bytes(6 * rows * n), Box::new(cast))?;
     step("hadamard", "16-point RHT of the tokens' columns", Work::Bytes(4 * rows * k), Box::new(ColumnRht::new(stream, x.clone())?))?;
+    let nvfp4 = RotatedNvfp4::new(stream, x.clone(), Some(sizes))?;
+    step("hadamard", "NVFP4 cast of rows and of rotated columns", Work::Bytes(3 * rows * k), Box::new(nvfp4))?;
+    step("hadamard", "Walsh-Hadamard transform of each token", Work::Bytes(4 * rows * k), Box::new(RowTransform::new(stream, x.clone())?))?;
     for (precision, fp8) in [("BF16", false), ("FP8", true)] {
         for (pass, inputs) in [(Pass::Forward, [&x, &weights]), (Pass::Dgrad, [&dy, &weights]), (Pass::Wgrad, [&dy, &x])] {
             let gemm = Gemm::new(stream, pass, inputs.map(Clone::clone), sizes, fp8)?;

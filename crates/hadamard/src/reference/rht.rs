@@ -1,4 +1,4 @@
-//! The operations on the CPU. They need no CUDA, and are the specification of the kernels.
+//! The 16-point random Hadamard transform.
 
 use fusewire_core::{Direction, HostTensor, Result, Shape, Shaped};
 

@@ -1,0 +1,117 @@
+//! The variants of `fwht.cu`, and its parameter.
+
+use bytemuck::{Pod, Zeroable};
+use fusewire_core::jit::Unit;
+use fusewire_core::kernel::{Block, Coverage, Kernel, Matrix, Program, tune};
+use fusewire_core::{DType, constants, embed, variants};
+
+use super::{Factors, factors};
+
+/// The values that a thread holds.
+const PER_THREAD: usize = 64;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Params {
+    pub x: Matrix,
+    pub out: Matrix,
+    pub signs: u64,
+    pub scale: f32,
+    pub ahead: u32,
+}
+
+/// `Access` in `slab.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Access {
+    Flat,
+    Lines,
+    Elements,
+}
+
+impl Access {
+    /// The fastest way that suits both matrices.
+    pub fn of(matrices: [&Matrix; 2], dtype: DType) -> Self {
+        let is_flat = |matrix: &Matrix| {
+            let len = u64::from(matrix.rows) * u64::from(matrix.cols);
+            matrix.pitch == dtype.bytes(matrix.cols as usize) as u64 && matrix.address.is_multiple_of(16) && len.is_multiple_of(8)
+        };
+        if matrices.into_iter().all(is_flat) {
+            Self::Flat
+        } else if matrices.into_iter().all(Matrix::has_whole_lines) {
+            Self::Lines
+        } else {
+            Self::Elements
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Config {
+    pub dtype: DType,
+    pub access: Access,
+    pub factors: Factors,
+    pub signed: bool,
+    pub inverse: bool,
+}
+
+impl Config {
+    /// The elements of one block: whole runs, whole warps, and at least three of those.
+    pub fn slab(&self) -> usize {
+        let size = self.factors.size();
+        let odd = size >> size.trailing_zeros();
+        size.max(if odd == 1 { tune("SLAB", 8192) as usize } else { odd * 32 * PER_THREAD })
+    }
+
+    /// A slab whose F32 values would take more than 64 KiB passes through shared memory in halves.
+    fn passes(&self) -> usize {
+        self.slab().div_ceil(16 << 10)
+    }
+
+    /// The blocks on one SM. A thread needs about 96 registers, and more where it holds values between passes.
+    pub fn resident_blocks(&self) -> usize {
+        let registers = if self.passes() > 1 || self.access == Access::Elements { 128 } else { 96 };
+        tune("FWHT", ((64 << 10) / (registers * self.slab() / PER_THREAD)) as u32) as usize
+    }
+}
+
+impl Kernel for Config {
+    type Params = Params;
+
+    fn program() -> &'static Program<Self> {
+        static PROGRAM: Program<Config> = Program::new(embed!("hadamard" / "fwht.cu"), crate::HEADERS);
+        &PROGRAM
+    }
+
+    fn constants(&self) -> Vec<(&'static str, String)> {
+        let signs = match (self.signed, self.inverse) {
+            (false, _) => "None",
+            (true, false) => "Before",
+            (true, true) => "After",
+        };
+        constants!(
+            ELEMENT = self.dtype,
+            ACCESS = format!("Access::{:?}", self.access),
+            RUN_BITS = self.factors.bits,
+            ORDER = self.factors.matrix.order(),
+            MATRIX = self.factors.matrix.constant(self.inverse),
+            SIGNS = format!("Signs::{signs}"),
+            PASSES = self.passes(),
+            RESIDENT = self.resident_blocks(),
+        )
+    }
+
+    fn block(&self) -> Block {
+        // `Exchange` pads each 32 words with at most 4, and each plane with under 48.
+        let words = self.slab() / self.passes() * 9 / 8 + 96;
+        Block { shared_bytes: 4 * words as u32, ..Block::of((self.slab() / PER_THREAD) as u32) }
+    }
+}
+
+pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
+    // One size for each shape of the rounds, unless all are asked for.
+    let some = [2, 128, 2048, 16384, 32768, 12, 20, 640, 28672];
+    let sizes = (2..=super::MAX_SIZE).filter(|size| coverage == Coverage::Full || some.contains(size));
+    let factors: Vec<Factors> = sizes.filter_map(|size| factors(size, None).ok()).collect();
+    let (accesses, flags) = ([Access::Elements, Access::Lines, Access::Flat], [false, true]);
+    coverage.select(variants!(Config { factors: &factors, dtype: DType::WIDE, access: &accesses, signed: &flags, inverse: &[false] }))
+}

@@ -1,0 +1,10 @@
+//! The operations on the CPU. They need no CUDA, and are the specification of the kernels.
+
+mod fwht;
+mod nvfp4;
+mod rht;
+
+pub use fusewire_core::reference::{dequantize, dequantize_as_stored};
+pub use fwht::fwht;
+pub use nvfp4::{Nvfp4Cast, amax};
+pub use rht::{inverse_rht, rht};
