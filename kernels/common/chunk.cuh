@@ -28,7 +28,7 @@ struct Chunk {
   DEVICE void move(const Matrix& source, const u32 (&from)[WORDS], const Matrix& target, const u32 (&to)[WORDS]) const {
     W words[WORDS] = {};
     UNROLL for (u32 k = 0; k < WORDS; ++k) {
-      if (from[k] != NONE) words[k] = load_once<W>(source.row(from[k]) + col[k] * sizeof(W));
+      if (from[k] != NONE) words[k] = load<W>(source.row(from[k]) + col[k] * sizeof(W));
     }
     UNROLL for (u32 k = 0; k < WORDS; ++k) {
       if (to[k] != NONE) store(target.row(to[k]) + col[k] * sizeof(W), words[k]);

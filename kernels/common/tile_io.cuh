@@ -17,32 +17,41 @@ struct Window {
 
 DEVICE Window window_of(const Tile& tile) { return {tile.row, tile.rows, tile.col, tile.cols}; }
 
+// Loads a line from any address, as the aligned words around it.
+template <class T> DEVICE Line<T> load_unaligned(const u8* address) {
+  constexpr u32 WORDS = Line<T>::WORDS;
+  const u32 skipped = T::BITS == 32 ? 0 : reinterpret_cast<u64>(address) % 4;
+  u32 words[WORDS + 1] = {};
+  UNROLL for (u32 w = 0; w < WORDS + (T::BITS < 32); ++w) words[w] = load<u32>(address - skipped + 4 * w);
+  Line<T> line;
+  UNROLL for (u32 w = 0; w < WORDS; ++w) line.words[w] = __funnelshift_r(words[w], words[w + 1], 8 * skipped);
+  return line;
+}
+
 // Loads element (i, j) from `row_of(i)` and `col_of(j)`, or zero where either is NONE. WHOLE_LINES
 // promises that a thread's columns are all there or all missing, contiguous and aligned.
 template <class T, bool WHOLE_LINES, class RowOf, class ColOf>
 DEVICE Patch<T> load_patch(const Matrix& matrix, RowOf row_of, ColOf col_of) {
+  constexpr u32 MARGIN = Line<T>::PER_WORD;
+  const u32 first = col_of(0);
+  const auto address = [&](u32 i) { return matrix.row(row_of(i)) + u64(first) * T::BITS / 8; };
   Patch<T> patch{};
-  if (!WHOLE_LINES && matrix.rows == 0) return patch;
-  UNROLL for (u32 i = 0; i < PATCH; ++i) {
-    const u32 row = row_of(i);
-    if constexpr (WHOLE_LINES) {
-      const u8* address = matrix.row(row) + u64(col_of(0) / PATCH) * sizeof(Line<T>);
-      if (row == NONE || col_of(0) == NONE) continue;
-      if constexpr (T::BITS <= 16) {
-        reinterpret_cast<Word<T::BITS>&>(patch.lines[i]) = load_once<Word<T::BITS>>(address);
-      } else {
-        // Two loads share each sector, so these go through L1.
-        patch.lines[i] = *reinterpret_cast<const Line<T>*>(address);
+  if constexpr (WHOLE_LINES) {
+    UNROLL for (u32 i = 0; i < PATCH; ++i) {
+      if (row_of(i) != NONE && first != NONE) patch.lines[i] = load<Line<T>>(address(i));
+    }
+  } else if (matrix.rows > 0 && first != NONE && first >= MARGIN && first + PATCH + MARGIN <= matrix.cols && col_of(PATCH - 1) == first + PATCH - 1) {
+    UNROLL for (u32 i = 0; i < PATCH; ++i) {
+      // A missing row is read from row 0 and dropped, so that no load waits on a branch.
+      const Line<T> line = load_unaligned<T>(row_of(i) == NONE ? matrix.data + u64(first) * T::BITS / 8 : address(i));
+      if (row_of(i) != NONE) patch.lines[i] = line;
+    }
+  } else {
+    // At the ends of a row, whole words could reach outside the matrix.
+    NO_UNROLL for (u32 j = 0; j < PATCH; ++j) {
+      UNROLL for (u32 i = 0; i < PATCH; ++i) {
+        patch.lines[i].shift_in(row_of(i) != NONE && col_of(j) != NONE ? load_code<T>(matrix.row(row_of(i)), col_of(j)) : 0);
       }
-    } else {
-      // What is missing is loaded from the matrix's edge and then dropped, so no load waits on a branch.
-      const u8* elements = matrix.row(min(row, matrix.rows - 1));
-      Line<T> line{}, kept{};
-      UNROLL for (u32 j = 0; j < PATCH; ++j) {
-        line.insert(j, load_code<T>(elements, min(col_of(j), matrix.cols - 1)));
-        kept.insert(j, col_of(j) == NONE ? 0 : NONE >> 32 - T::BITS);
-      }
-      UNROLL for (u32 w = 0; w < Line<T>::WORDS; ++w) patch.lines[i].words[w] = row == NONE ? 0 : line.words[w] & kept.words[w];
     }
   }
   return patch;
@@ -51,6 +60,16 @@ DEVICE Patch<T> load_patch(const Matrix& matrix, RowOf row_of, ColOf col_of) {
 template <class T, bool WHOLE_LINES> DEVICE Patch<T> load_patch(const Matrix& matrix, const Window& window) {
   return load_patch<T, WHOLE_LINES>(
       matrix, [&](u32 i) { return window.row_of(i); }, [&](u32 j) { return window.col_of(j); });
+}
+
+// Asks L2 for the tile that a block about `ahead` blocks later will load, taking it to lie straight
+// below this one. It is for kernels that compute for too long to keep memory busy by themselves.
+template <class T> DEVICE void prefetch_tile(const Matrix& matrix, const Tiling& tiling, const Tile& tile, u32 ahead) {
+  const u32 row = tile.row + ceil_div(ahead, tiling.col_tiles) * TILE + threadIdx.x / 2;
+  UNROLL for (u32 byte = 0; byte < TILE * T::BITS / 16; byte += 128) {
+    const u32 col = tile.col + threadIdx.x % 2 * (TILE / 2) + byte * 8 / T::BITS;
+    if (row < matrix.rows && col < matrix.cols) prefetch_to_l2(matrix.row(row) + u64(col) * T::BITS / 8);
+  }
 }
 
 // Shared memory on the way out. It turns patches into runs of 128 bytes or more, whichever way they

@@ -17,6 +17,9 @@ struct TileIndex {
 DEVICE TileIndex tile_in_bands(u32 block, u32 row_tiles, u32 col_tiles, u32 band) {
   const u32 top = block / col_tiles / band * band, height = min(band, row_tiles - top);
   const u32 within = block - top * col_tiles;
+#ifdef DIAG
+  return {(block / col_tiles + block % col_tiles * DIAG) % row_tiles, block % col_tiles};
+#endif
   return {top + within % height, within / height};
 }
 

@@ -8,7 +8,6 @@ class Consumer {
   DEVICE Consumer(Shared& shared, u32 index) : shared(shared), index(index) {}
 
   DEVICE void run(const Params& p) {
-    if (FP8 && TURNS && index == 1) asm volatile("bar.arrive 3, 256;" ::: "memory");
     TileQueue queue(shared);
     Either<BOX_EXIT, BoxExit, SliceExit> exit(shared.exits[index], index);
     for (OutputTile tile; queue.pop(tile);) {
@@ -30,7 +29,6 @@ class Consumer {
       }
       exit.store(p, tile);
     }
-    if (FP8 && TURNS && index == 0) asm volatile("bar.sync 3, 256;" ::: "memory");
     await_store_sources<0>();
   }
 
@@ -95,21 +93,18 @@ class Consumer {
   template <u32 ROW, u32 N> DEVICE void add_scaled(float* sums) {
     const StageScales& scales = shared.scales[place.slot];
     float part[N / 2];
-    if (TURNS) asm volatile("bar.sync %0, 256;" ::"r"(3 + index) : "memory");
     issue<N, false>(part, ROW);
-    if (TURNS == 1) asm volatile("bar.arrive %0, 256;" ::"r"(4 - index) : "memory");
     const float of_col[2] = {C_LINE_SCALES ? scales.c[own_col(index)] : 1, C_LINE_SCALES ? scales.c[own_col(index) + 8] : 1};
     const float4* of_rows = reinterpret_cast<const float4*>(scales.r + ROW) + lane_id() % 4;
     float4 ahead[AHEAD];
     UNROLL for (u32 run = 0; run < min(N / 16, u32(AHEAD)); ++run) ahead[run] = of_rows[4 * run];
     wgmma_wait<0>();
     pin(part);
-    if (TURNS == 2) asm volatile("bar.arrive %0, 256;" ::"r"(4 - index) : "memory");
     UNROLL for (u32 run = 0; run < N / 16; ++run) {
-#ifdef NOSCALE
-#define of_rows (ahead - 4 * run)
+#ifndef NOSCALE
+#define NOSCALE 0
 #endif
-      const float4 four = run < AHEAD ? ahead[run % AHEAD] : of_rows[4 * run];
+      const float4 four = NOSCALE || run < AHEAD ? ahead[run % AHEAD] : of_rows[4 * run];
       const float of_row[4] = {four.x, four.y, four.z, four.w};
       UNROLL for (u32 i = 0; i < 8; ++i) {
         float& sum = sums[ROW / 2 + 8 * run + i];

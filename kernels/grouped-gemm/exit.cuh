@@ -52,10 +52,10 @@ class BoxExit {
       publish_shared();
       sync_warpgroup(consumer);
 
-      if (OUT_STORAGE != Storage::Packed || top + BOX_ROWS <= tile.rows) {
+      if (top + BOX_ROWS <= tile.rows) {
         if (thread == 0) store_box(box, *out.map, out.origin.moved(col, tile.row + top));
       } else if (const u32 chunk = thread % 8; col + 8 * chunk < tile.problem.cols) {
-        // A whole box would overwrite the next group.
+        // A whole box would overwrite the next tile or group.
         const Matrix rows = p.out.matrix<OUT_STORAGE>(tile.problem);
         NO_UNROLL for (u32 row = thread / 8; top + row < tile.rows; row += WARPGROUP / 8) {
           reinterpret_cast<uint4*>(rows.row(tile.row + top + row))[col / 8 + chunk] = box.chunk(row, chunk);

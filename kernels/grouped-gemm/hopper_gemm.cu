@@ -22,13 +22,11 @@
 #ifndef ONE_TURN
 #define ONE_TURN (TILE_ROWS > 192 ? 128 : 192)
 #endif
-#ifdef LAST
-#define KEEP_R Keep(0x14F0000000000000)
-#else
-#define KEEP_R Keep::Normal
+#ifndef GRAIN
+#define GRAIN (PASS == Pass::Wgrad ? 64 : 16)
 #endif
-#ifndef TURNS
-#define TURNS 0
+#ifndef ROTATE
+#define ROTATE 1
 #endif
 #ifndef AHEAD
 #define AHEAD 2

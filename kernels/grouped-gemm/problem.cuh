@@ -140,4 +140,5 @@ class ProblemReader {
 struct OutputTile {
   Problem problem;
   u32 row, rows, col;
+  u32 first_step;  // where along the depth the Hopper kernel starts
 };

@@ -22,13 +22,13 @@ DEVICE void load_operands(const Params& p, Shared& shared) {
       if (!elect_one()) continue;
       Stage& stage = shared.stages[place.slot];
       Barrier& full = shared.steps.full[place.slot];
-      const u32 depth = step * STEP_DEPTH - leading_zeros(tile);
+      const u32 depth = depth_step(tile, step) * STEP_DEPTH - leading_zeros(tile);
       full.arrive_expecting((CONSUMERS + boxes) * sizeof(Box));
       UNROLL for (u32 box = 0; box < CONSUMERS; ++box) {
         load_box<1>(stage.c[box], *c.map, box_at<C_DEPTH_MAJOR>(c, tile.col + box * BOX_ROWS, depth), full, keep_c);
       }
       NO_UNROLL for (u32 box = (cluster_rank() + step) % CLUSTER; box < boxes; box += CLUSTER) {
-        load_box<CLUSTER>(stage.r[box], *r.map, box_at<R_DEPTH_MAJOR>(r, tile.row + box * BOX_ROWS, depth), full, KEEP_R);
+        load_box<CLUSTER>(stage.r[box], *r.map, box_at<R_DEPTH_MAJOR>(r, tile.row + box * BOX_ROWS, depth), full);
       }
     }
   }
@@ -46,9 +46,9 @@ DEVICE void load_scales(const Params& p, Shared& shared, u32 turn) {
     NO_UNROLL for (u32 step = 0; step < steps_of(tile); ++step, place.advance(), turn ^= 1) {
       if (turn) continue;
       float of_rows[TILE_ROWS / WARP], of_cols[C_LINE_SCALES ? TILE_COLS / WARP : 1];
-      UNROLL for (u32 i = 0; i < TILE_ROWS / WARP; ++i) of_rows[i] = r.at(tile.row + min(i * WARP + lane_id(), tile.rows - 1), step);
+      UNROLL for (u32 i = 0; i < TILE_ROWS / WARP; ++i) of_rows[i] = r.at(tile.row + min(i * WARP + lane_id(), tile.rows - 1), depth_step(tile, step));
       UNROLL for (u32 i = 0; i < sizeof(of_cols) / sizeof(float); ++i) {
-        of_cols[i] = c.at(min(tile.col + i * WARP + lane_id(), problem.cols - 1), step);
+        of_cols[i] = c.at(min(tile.col + i * WARP + lane_id(), problem.cols - 1), depth_step(tile, step));
       }
 
       shared.steps.await_empty(place);

@@ -21,17 +21,18 @@ class Ledger {
     }
   }
 
-  // Gives a tile to the cluster with the least work, and returns whether that is this one.
-  DEVICE bool deal(u32 cost) {
+  // Gives a tile to the cluster with the least work, and returns that cluster's entry from before.
+  DEVICE u32 deal(u32 cost) {
     const u32 least = idlest();
     UNROLL for (u32& entry : entries) entry += entry == least ? cost << 8 : 0;
-    return (least & 0xFF) == blockIdx.x / CLUSTER;
+    return least;
   }
 
   // Counts work from the least again. Once in 32 deals keeps it from overflowing.
-  DEVICE void rebase() {
+  DEVICE u32 rebase() {
     const u32 least = idlest() & ~0xFFu;
     UNROLL for (u32& entry : entries) entry -= entry == NONE ? 0 : least;
+    return least >> 8;
   }
 
  private:
@@ -55,9 +56,9 @@ DEVICE u32 cost_of(u32 rows, u32 depth) {
 // whole boxes, among the fewest tiles that hold them. A band of such rows is walked column by column,
 // and the blocks of a cluster get neighbouring columns.
 template <class Take> DEVICE void deal_tiles(const Problem& problem, u32 most_in_band, Ledger& ledger, Take take) {
-  const u32 boxes = ceil_div(problem.rows, BOX_ROWS), tiles = ceil_div(problem.rows, TILE_ROWS);
+  const u32 boxes = ceil_div(problem.rows, GRAIN), tiles = ceil_div(problem.rows, TILE_ROWS);
   const u32 low = boxes / tiles, low_tiles = tiles - boxes % tiles;
-  const auto top = [&](u32 tile) { return min((tile * low + max(tile, low_tiles) - low_tiles) * BOX_ROWS, problem.rows); };
+  const auto top = [&](u32 tile) { return min((tile * low + max(tile, low_tiles) - low_tiles) * GRAIN, problem.rows); };
   const u32 band = ceil_div(tiles, ceil_div(tiles, most_in_band));
 
   NO_UNROLL for (u32 first = 0; first < tiles; first += band) {
@@ -65,15 +66,20 @@ template <class Take> DEVICE void deal_tiles(const Problem& problem, u32 most_in
     const u32 height = min(band, tiles - first), width = WARP / height;
     const u32 tile = first + lane_id() % height, row = top(tile), rows = top(tile + 1) - row, cost = cost_of(rows, problem.depth);
     const u32 columns = ceil_div(problem.cols, CLUSTER * TILE_COLS), own_column = lane_id() / height;
+    const u32 steps = max(ceil_div(problem.depth, STEP_DEPTH), 1u), mean_cost = warp_sum(lane_id() < height ? cost : 0) / height;
+    u32 elapsed = 0;
     NO_UNROLL for (u32 column = 0; column < columns; column += width) {
-      u32 won = 0;
-      ledger.rebase();
+      u32 entry = NONE;
+      const u32 passed = ledger.rebase();
+      elapsed += column ? passed : 0;
       _Pragma("unroll 4") for (u32 lane = 0; lane < min(width, columns - column) * height; ++lane) {
-        won |= u32(ledger.deal(from_lane(cost, lane))) << lane;
+        const u32 dealt = ledger.deal(from_lane(cost, lane));
+        if (lane == lane_id()) entry = dealt;
       }
-      NO_UNROLL for (; won; won &= won - 1) {
+      NO_UNROLL for (u32 won = __ballot_sync(ALL_LANES, (entry & 0xFF) == blockIdx.x / CLUSTER); won; won &= won - 1) {
         const u32 lane = __ffs(won) - 1, col = ((column + from_lane(own_column, lane)) * CLUSTER + cluster_rank()) * TILE_COLS;
-        take({problem, from_lane(row, lane), from_lane(rows, lane), col});
+        const u32 late = (elapsed + (from_lane(entry, lane) >> 8)) % mean_cost;
+        take({problem, from_lane(row, lane), from_lane(rows, lane), col, ROTATE && R_DEPTH_MAJOR ? late * min(steps, 1u << 13) / mean_cost : 0});
       }
     }
   }

@@ -23,6 +23,9 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
+#ifndef AHEAD
+#define AHEAD 256
+#endif
 constexpr u32 BLOCK = Scheme<SCALING>::LENGTH, BLOCKS = TILE / BLOCK;
 
 __device__ constexpr bool is_written(Axis axis) { return axis == ROWS ? ROWWISE : COLUMNWISE; }
@@ -106,10 +109,21 @@ DEVICE void cast(const Params& p, const Tile& tile, const Patch<INPUT>& x) {
   if (is_written(axis)) shared[axis].scales.fill(threadIdx.x % TILE, p.amax[axis][tile.group]);
   __syncthreads();
 
-  if constexpr (ROWWISE) store_lines<ROWS>(quantize<ROWS, ROWS>(p, tile, x, shared[ROWS]), p.out.sides[ROWS].data, window_of(tile));
+  // In a group's last tile, a warp whose 16 rows are all missing has only zeros to give.
+  const bool idle = ROUTED && warp_id() * BLOCK >= tile.rows;
+  if constexpr (ROWWISE) {
+    const auto codes = idle ? Patch<E2M1>{} : quantize<ROWS, ROWS>(p, tile, x, shared[ROWS]);
+    store_lines<ROWS>(codes, p.out.sides[ROWS].data, window_of(tile));
+  }
   if constexpr (COLUMNWISE) {
-    const Patch<E2M1> codes = RHT ? quantize<COLUMNS, ROWS>(p, tile, make_patch<INPUT>(rht16<COLUMNS>(x, p.signs)), shared[COLUMNS])
-                                  : quantize<COLUMNS, COLUMNS>(p, tile, x, shared[COLUMNS]);
+    Patch<E2M1> codes{};
+    if (idle) {
+      UNROLL for (u32 line = 0; line < TILE; line += WARP) shared[COLUMNS].codes[line + lane_id()][warp_id()] = 0;
+    } else if (RHT) {
+      codes = quantize<COLUMNS, ROWS>(p, tile, make_patch<INPUT>(rht16<COLUMNS>(x, p.signs)), shared[COLUMNS]);
+    } else {
+      codes = quantize<COLUMNS, COLUMNS>(p, tile, x, shared[COLUMNS]);
+    }
     store_lines<COLUMNS>(codes, p.out.sides[COLUMNS].data, columnwise_window<SCALING>(p.out.sides[COLUMNS].data, tile));
   }
   __syncthreads();
@@ -125,19 +139,33 @@ template <Axis AXIS> DEVICE void complete(const Params& p) {
   NO_UNROLL for (u64 group = worker; group < p.tiling.groups.count; group += workers) side.amax[group] = p.amax[AXIS][group];
 }
 
+// The first warp works a value out for all. It then waits in shared memory, and takes no registers.
+template <class T, class Make> DEVICE const T& share_with_block(Make make) {
+  __shared__ T value;
+  if (warp_id() == 0) {
+    const T made = make();
+    if (lane_id() == 0) value = made;
+  }
+  __syncthreads();
+  return value;
+}
+
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void nvfp4_cast(const __grid_constant__ Params p) {
   await_earlier_kernels();
   if (is_set(p.noop)) return;
   // Measuring runs backwards, so the cast after it starts on what is still in L2. A tensor with no tiles
   // still gets one block, to complete it.
   const u32 block = MEASURE ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const Tile tile = p.tiling.row_tiles && p.tiling.col_tiles ? p.tiling.locate<ROUTED>(p.tiling.index(block)) : Tile{};
+  const Tile& tile = share_with_block<Tile>([&] {
+    return p.tiling.row_tiles && p.tiling.col_tiles ? p.tiling.locate<ROUTED>(p.tiling.index(block)) : Tile{};
+  });
 
   if (tile.rows > 0) {
     const auto x = load_patch<INPUT, ALIGNED>(p.x, window_of(tile));
     if constexpr (MEASURE) {
       measure(p, tile, x);
     } else {
+      if (AHEAD) prefetch_tile<INPUT>(p.x, p.tiling, tile, AHEAD);
       cast(p, tile, x);
     }
   }

@@ -79,15 +79,6 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void cast(const __gri
   if (job.tile.rows > 0) {
     const float given = SCALING == Scaling::PerTensor && p.scale ? p.scale[job.entry] : 1;
     const auto values = fused_values<ACTIVATION>(p, job.x, job.tile);
-#ifdef PREFETCH
-    if (blockIdx.x + PREFETCH < gridDim.x) {
-      TileIndex index = p.tiling.index(blockIdx.x + PREFETCH);
-      if (FUSION == Fusion::GatedBackward) index.col = pair_halves(index.col, p.tiling.col_tiles);
-      const u32 row = index.row * TILE + threadIdx.x / 2, col = index.col * TILE * 2 + threadIdx.x % 2 * 128;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(p.x.row(row) + col));
-      if (FUSION == Fusion::Backward || (FUSION == Fusion::GatedBackward && col < p.dy.cols * 2)) asm volatile("prefetch.global.L2 [%0];" ::"l"(p.dy.row(row) + col));
-    }
-#endif
     __shared__ LinePartials sums;
     if constexpr (DBIAS) sums.put<COLUMNS>(column_sums(values, given));
     quantize(p, job, values, given);

@@ -112,7 +112,7 @@ impl Config {
         let cluster = tune("CLUSTER", cluster) as usize;
         // A band's rows are read again for every column, so they should stay in half of L2. Fewer than 8 would make
         // the tiles that run together a thin strip.
-        let band = (((tune("L2", 24) as usize) << 20) / problem.dtype.bytes(tile_rows).saturating_mul(depth.max(1))).clamp(2, 16);
+        let band = (((tune("L2", 24) as usize) << 20) / problem.dtype.bytes(tile_rows).saturating_mul(depth.max(1))).clamp(8, 16);
         let band = tune("BAND", band as u32) as usize;
         let with_stages = |stages: usize| Self { backend: Backend::Hopper, tile_rows, cluster, stages, band };
         let most = (2..=tune("STAGES", 12) as usize).rev().find(|&stages| with_stages(stages).exit_boxes(fp8, device).is_some());
@@ -123,7 +123,7 @@ impl Config {
     pub(crate) fn shared_bytes(&self, fp8: bool, exit_boxes: usize) -> usize {
         let stage = (TILE_COLS + self.tile_rows) * TensorMap::BOX_BYTES;
         let scales = if fp8 { self.stages } else { 1 } * (self.tile_rows + TILE_COLS) * size_of::<f32>();
-        let barriers_and_queue = 16 * self.stages + 128;
+        let barriers_and_queue = 16 * self.stages + 144;
         (self.stages * stage + 2 * exit_boxes * BOX + scales + barriers_and_queue).next_multiple_of(1024)
     }
 

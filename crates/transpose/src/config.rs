@@ -97,15 +97,16 @@ impl Config {
         const REGISTERS: usize = (64 << 10) / TILE_THREADS as usize;
         let patch = |dtype: DType| 2 * dtype.bits();
         let (_, _, loads) = self.fusion.describe();
-        // Unaligned elements arrive in a register each, and are packed after that.
-        let loaded = loads * if self.aligned { patch(self.input) } else { patch(DType::F32) };
+        // An unaligned line arrives as one word more.
+        let loaded = loads * (patch(self.input) + if self.aligned { 0 } else { 16 });
         // Values wait for their block's scale, while a given scale lets them go as they come.
         let held = match (self.scaling, self.fusion) {
-            (Scaling::PerTensor, _) => patch(self.output) + if self.output.bits() > 8 { 32 } else { 0 },
+            (Scaling::PerTensor, _) => patch(self.output) + if self.output.bits() > 8 || self.dbias { 32 } else { 0 },
+            (Scaling::Block128x128, Fusion::None) if !self.dbias => patch(self.input),
             (_, Fusion::None) => patch(self.input) + 16,
             _ => patch(DType::F32) + 16,
         };
-        let rest = if self.source == Source::Equal { 32 } else { 48 };
+        let rest = if self.source == Source::Equal { 20 } else { 36 };
         fusewire_core::kernel::tune("RESIDENT", (REGISTERS / (loaded.max(held) + rest)).max(1) as u32) as usize
     }
 }
