@@ -74,6 +74,8 @@ DEVICE u32 warp_max(u32 value) {
 #endif
 }
 
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
 // Kernels are launched so that they may start while the one before them drains. Each calls this
 // before it touches global memory, and lets the next one be scheduled in its turn.
 DEVICE void await_earlier_kernels() {

@@ -169,10 +169,6 @@ template <class T> struct alignas(T::BITS < 16 ? T::BITS : 16) Line {
 
   DEVICE float operator[](u32 j) const { return T::decode(words[j / PER_WORD], j % PER_WORD); }
   DEVICE u32 code(u32 j) const { return words[j / PER_WORD] >> j % PER_WORD * T::BITS & u32((u64(1) << T::BITS) - 1); }
-  // Moves every element down one place, and makes `code` the last.
-  DEVICE void shift_in(u32 code) {
-    UNROLL for (u32 w = 0; w < WORDS; ++w) words[w] = __funnelshift_rc(words[w], w + 1 < WORDS ? words[w + 1] : code, T::BITS);
-  }
   // Sets the bits of an element that is still zero.
   DEVICE void insert(u32 j, u32 code) { words[j / PER_WORD] |= code << j % PER_WORD * T::BITS; }
 };

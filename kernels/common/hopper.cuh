@@ -5,8 +5,6 @@
 
 constexpr u32 WARPGROUP = 128;
 
-DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
-
 // True in one lane of a converged warp. Unlike a test of the lane number, this lets the compiler keep
 // what follows in uniform registers.
 DEVICE bool elect_one() {

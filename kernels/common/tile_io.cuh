@@ -17,41 +17,25 @@ struct Window {
 
 DEVICE Window window_of(const Tile& tile) { return {tile.row, tile.rows, tile.col, tile.cols}; }
 
-// Loads a line from any address, as the aligned words around it.
-template <class T> DEVICE Line<T> load_unaligned(const u8* address) {
-  constexpr u32 WORDS = Line<T>::WORDS;
-  const u32 skipped = T::BITS == 32 ? 0 : reinterpret_cast<u64>(address) % 4;
-  u32 words[WORDS + 1] = {};
-  UNROLL for (u32 w = 0; w < WORDS + (T::BITS < 32); ++w) words[w] = load<u32>(address - skipped + 4 * w);
-  Line<T> line;
-  UNROLL for (u32 w = 0; w < WORDS; ++w) line.words[w] = __funnelshift_r(words[w], words[w + 1], 8 * skipped);
-  return line;
-}
-
 // Loads element (i, j) from `row_of(i)` and `col_of(j)`, or zero where either is NONE. WHOLE_LINES
 // promises that a thread's columns are all there or all missing, contiguous and aligned.
 template <class T, bool WHOLE_LINES, class RowOf, class ColOf>
 DEVICE Patch<T> load_patch(const Matrix& matrix, RowOf row_of, ColOf col_of) {
-  constexpr u32 MARGIN = Line<T>::PER_WORD;
-  const u32 first = col_of(0);
-  const auto address = [&](u32 i) { return matrix.row(row_of(i)) + u64(first) * T::BITS / 8; };
   Patch<T> patch{};
   if constexpr (WHOLE_LINES) {
     UNROLL for (u32 i = 0; i < PATCH; ++i) {
-      if (row_of(i) != NONE && first != NONE) patch.lines[i] = load<Line<T>>(address(i));
+      const u8* address = matrix.row(row_of(i)) + u64(col_of(0) / PATCH) * sizeof(Line<T>);
+      if (row_of(i) != NONE && col_of(0) != NONE) patch.lines[i] = load<Line<T>>(address);
     }
-  } else if (matrix.rows > 0 && first != NONE && first >= MARGIN && first + PATCH + MARGIN <= matrix.cols && col_of(PATCH - 1) == first + PATCH - 1) {
+  } else if (matrix.rows > 0) {
+    // What is missing is loaded from the matrix's edge and then dropped, so no load waits on a branch.
+    Line<T> kept{};
+    UNROLL for (u32 j = 0; j < PATCH; ++j) kept.insert(j, col_of(j) == NONE ? 0 : NONE >> 32 - T::BITS);
     UNROLL for (u32 i = 0; i < PATCH; ++i) {
-      // A missing row is read from row 0 and dropped, so that no load waits on a branch.
-      const Line<T> line = load_unaligned<T>(row_of(i) == NONE ? matrix.data + u64(first) * T::BITS / 8 : address(i));
-      if (row_of(i) != NONE) patch.lines[i] = line;
-    }
-  } else {
-    // At the ends of a row, whole words could reach outside the matrix.
-    NO_UNROLL for (u32 j = 0; j < PATCH; ++j) {
-      UNROLL for (u32 i = 0; i < PATCH; ++i) {
-        patch.lines[i].shift_in(row_of(i) != NONE && col_of(j) != NONE ? load_code<T>(matrix.row(row_of(i)), col_of(j)) : 0);
-      }
+      const u8* row = matrix.row(min(row_of(i), matrix.rows - 1));
+      Line<T>& line = patch.lines[i];
+      UNROLL for (u32 j = 0; j < PATCH; ++j) line.insert(j, load_code<T>(row, min(col_of(j), matrix.cols - 1)));
+      UNROLL for (u32 w = 0; w < Line<T>::WORDS; ++w) line.words[w] &= row_of(i) == NONE ? 0 : kept.words[w];
     }
   }
   return patch;
@@ -62,10 +46,14 @@ template <class T, bool WHOLE_LINES> DEVICE Patch<T> load_patch(const Matrix& ma
       matrix, [&](u32 i) { return window.row_of(i); }, [&](u32 j) { return window.col_of(j); });
 }
 
-// Asks L2 for the tile that a block about `ahead` blocks later will load, taking it to lie straight
-// below this one. It is for kernels that compute for too long to keep memory busy by themselves.
-template <class T> DEVICE void prefetch_tile(const Matrix& matrix, const Tiling& tiling, const Tile& tile, u32 ahead) {
-  const u32 row = tile.row + ceil_div(ahead, tiling.col_tiles) * TILE + threadIdx.x / 2;
+// Asks L2 for a tile straight below this one, which a later block will load. It is for kernels that
+// compute for too long to keep memory busy by themselves. What is asked for and not yet used must
+// stay well inside L2, so the distance is about 6 MiB of this matrix, and nothing if a row of tiles
+// is more than that.
+template <class T> DEVICE void prefetch_tile(const Matrix& matrix, const Tiling& tiling, const Tile& tile) {
+  constexpr u32 AHEAD = (6 << 20) / (TILE * TILE * T::BITS / 8);
+  if (tiling.col_tiles > AHEAD) return;
+  const u32 row = tile.row + (AHEAD + tiling.col_tiles / 2) / tiling.col_tiles * TILE + threadIdx.x / 2;
   UNROLL for (u32 byte = 0; byte < TILE * T::BITS / 16; byte += 128) {
     const u32 col = tile.col + threadIdx.x % 2 * (TILE / 2) + byte * 8 / T::BITS;
     if (row < matrix.rows && col < matrix.cols) prefetch_to_l2(matrix.row(row) + u64(col) * T::BITS / 8);
@@ -99,16 +87,20 @@ template <class T> class Staging {
     }
   }
 
-  // The same for any address. Eight lanes take a line, as aligned words between two ragged ends.
+  // The same for any address. Eight lanes take a line, a whole sector at a time, and then its ragged ends.
   static DEVICE void write_ragged(u8* first, u64 pitch, u32 lines, u32 bytes, u32 round) {
     constexpr u32 TEAM = 8;
     const u32 member = threadIdx.x % TEAM;
-    NO_UNROLL for (u32 slot = threadIdx.x / TEAM; slot < SLOTS; slot += THREADS / TEAM) {
-      if (line_in(slot, round) >= lines) break;
+    NO_UNROLL for (u32 turn = threadIdx.x / TEAM; turn < SLOTS; turn += THREADS / TEAM) {
+      // The four teams of a warp take lines whose swizzles lead to different banks.
+      constexpr u32 APART = 2 * PER_THREAD;
+      const u32 slot = turn / (4 * APART) * (4 * APART) + turn % 4 * APART + turn / 4 % APART;
+      if (line_in(slot, round) >= lines) continue;
       u8* line = first + line_in(slot, round) * pitch;
       const u32 head = min(u32(-reinterpret_cast<u64>(line) % 4), bytes), tail = bytes - (bytes - head) % 4;
+      const u32 to_sector = -reinterpret_cast<u64>(line) % 32 / 4 * 4;
       UNROLL for (u32 pass = 0; pass < LINE_BYTES / (4 * TEAM); ++pass) {
-        const u32 byte = 4 * (pass * TEAM + member);
+        const u32 byte = (to_sector + 4 * (pass * TEAM + member)) % LINE_BYTES;
         const u32 word = __funnelshift_r(at<u32>(slot, byte), at<u32>(slot, (byte + 4) % LINE_BYTES), 8 * head);
         if (head + byte < tail) store(line + head + byte, word);
       }
@@ -137,7 +129,7 @@ template <class T> class Staging {
 };
 
 // Stores the lines of every thread's patch as rows of `window`. With COLUMNS, those lines are the
-// tile's columns, so this stores its transpose. All threads must call it.
+// tile's columns, so this stores its transpose. All threads must call it, and COLUMNS comes last.
 template <Axis AXIS, class T> DEVICE void store_lines(const Patch<T>& patch, const Matrix& matrix, const Window& window) {
   u8* const first = matrix.row(window.row) + u64(window.col) * T::BITS / 8;
   const u32 bytes = ceil_div(window.cols * T::BITS, 8);
@@ -160,6 +152,6 @@ template <Axis AXIS, class T> DEVICE void store_lines(const Patch<T>& patch, con
     } else {
       Staging<T>::write_ragged(first, matrix.pitch, window.rows, bytes, round);
     }
-    __syncthreads();
+    if (AXIS == ROWS || round + 1 < Staging<T>::ROUNDS) __syncthreads();
   }
 }

@@ -4,24 +4,10 @@
 #include "common/groups.cuh"
 
 constexpr u32 TILE = 128;
-#ifndef BAND
-#define BAND 1
-#endif
 
 struct TileIndex {
   u32 row, col;
 };
-
-// Blocks that run together take a band of tile rows column by column, so that both the matrix and
-// its transpose see runs of neighbouring tiles.
-DEVICE TileIndex tile_in_bands(u32 block, u32 row_tiles, u32 col_tiles, u32 band) {
-  const u32 top = block / col_tiles / band * band, height = min(band, row_tiles - top);
-  const u32 within = block - top * col_tiles;
-#ifdef DIAG
-  return {(block / col_tiles + block % col_tiles * DIAG) % row_tiles, block % col_tiles};
-#endif
-  return {top + within % height, within / height};
-}
 
 struct Tile {
   u32 group;
@@ -41,7 +27,7 @@ struct Tiling {
     return {{nullptr, nullptr, 1, rows}, rows, cols, ceil_div(rows, TILE), ceil_div(cols, TILE)};
   }
 
-  DEVICE TileIndex index(u32 block) const { return tile_in_bands(block, row_tiles, col_tiles, BAND); }
+  DEVICE TileIndex index(u32 block) const { return {block / col_tiles, block % col_tiles}; }
 
   template <bool IS_ROUTED> DEVICE Tile locate(TileIndex index) const {
     Found found{0, 0, 0};

@@ -33,9 +33,6 @@ class Consumer {
   }
 
  private:
-  // Only token counts are ragged enough to be worth a loop for every 16 rows.
-  static constexpr u32 HEIGHT_STEP = PASS == Pass::Wgrad ? BOX_ROWS : ROW_STEP;
-
   // Starts the stage's instructions from the FIRST on, for N rows from `row`.
   template <u32 N, bool ADD, u32 FIRST = 0> DEVICE void issue(float (&sums)[N / 2], u32 row = 0) {
     const Stage& stage = shared.stages[place.slot];
@@ -79,7 +76,7 @@ class Consumer {
   // step is summed apart, then scaled and added in F32, while the other warpgroup multiplies.
   template <u32 N> DEVICE void multiply_scaled(const OutputTile& tile, float (&sums)[N / 2]) {
     // The step's own sums need registers too, so the highest tiles take two turns.
-    constexpr u32 FIRST = N > ONE_TURN ? round_up(N / 2, 16) : N;
+    constexpr u32 FIRST = TILE_ROWS > 192 && N > 128 ? round_up(N / 2, 16) : N;
     UNROLL for (float& sum : sums) sum = 0;
     NO_UNROLL for (u32 step = 0; step < steps_of(tile); ++step, place.advance()) {
       shared.steps.await_full(place);
@@ -96,21 +93,19 @@ class Consumer {
     issue<N, false>(part, ROW);
     const float of_col[2] = {C_LINE_SCALES ? scales.c[own_col(index)] : 1, C_LINE_SCALES ? scales.c[own_col(index) + 8] : 1};
     const float4* of_rows = reinterpret_cast<const float4*>(scales.r + ROW) + lane_id() % 4;
+    // As many scales as there are registers for are fetched while the tensor core works.
+    constexpr u32 AHEAD = C_LINE_SCALES && HAS_BIAS ? 1 : 2;
     float4 ahead[AHEAD];
-    UNROLL for (u32 run = 0; run < min(N / 16, u32(AHEAD)); ++run) ahead[run] = of_rows[4 * run];
+    UNROLL for (u32 run = 0; run < min(N / 16, AHEAD); ++run) ahead[run] = of_rows[4 * run];
     wgmma_wait<0>();
     pin(part);
     UNROLL for (u32 run = 0; run < N / 16; ++run) {
-#ifndef NOSCALE
-#define NOSCALE 0
-#endif
-      const float4 four = NOSCALE || run < AHEAD ? ahead[run % AHEAD] : of_rows[4 * run];
+      const float4 four = run < AHEAD ? ahead[run % AHEAD] : of_rows[4 * run];
       const float of_row[4] = {four.x, four.y, four.z, four.w};
       UNROLL for (u32 i = 0; i < 8; ++i) {
         float& sum = sums[ROW / 2 + 8 * run + i];
         const float value = C_LINE_SCALES ? part[8 * run + i] * of_col[i / 2 % 2] : part[8 * run + i];
         sum = fmaf(value, of_row[i / 4 * 2 + i % 2], sum);
-        asm volatile("" : "+f"(sum));  // before the next turn takes the registers of `part`
       }
     }
   }

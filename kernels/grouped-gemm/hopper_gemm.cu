@@ -10,27 +10,6 @@
 //
 // Constants: PASS; R_INPUT, C_INPUT, OUTPUT; R_STORAGE, C_STORAGE, OUT_STORAGE; C_LINE_SCALES;
 // BIAS, GELU, ACCUMULATE; TILE_ROWS, STAGES, BOX_EXIT, EXIT_BOXES.
-#ifndef COST_FLOOR
-#define COST_FLOOR 7
-#endif
-#ifndef EVICT_FIRST
-#define EVICT_FIRST 1
-#endif
-#ifndef ROW_STEP
-#define ROW_STEP 16
-#endif
-#ifndef ONE_TURN
-#define ONE_TURN (TILE_ROWS > 192 ? 128 : 192)
-#endif
-#ifndef GRAIN
-#define GRAIN (PASS == Pass::Wgrad ? 64 : 16)
-#endif
-#ifndef ROTATE
-#define ROTATE 1
-#endif
-#ifndef AHEAD
-#define AHEAD 2
-#endif
 #include "grouped-gemm/consume.cuh"
 #include "grouped-gemm/produce.cuh"
 

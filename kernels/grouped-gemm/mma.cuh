@@ -1,7 +1,6 @@
 // The tensor core instructions and asynchronous copies of sm_80.
 #pragma once
 #include "common/formats.cuh"
-#include "common/hopper.cuh"
 
 // Starts copying the first `bytes` of 16, and fills the rest with zeros.
 DEVICE void copy_async(uint4& target, const void* source, u32 bytes) {

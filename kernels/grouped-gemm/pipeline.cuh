@@ -78,7 +78,11 @@ class TileQueue {
 
 DEVICE u32 steps_of(const OutputTile& tile) { return ceil_div(tile.problem.depth, STEP_DEPTH); }
 
-DEVICE u32 depth_step(const OutputTile& tile, u32 step) { return step + tile.first_step - (step + tile.first_step < steps_of(tile) ? 0 : steps_of(tile)); }
+// Which part of the depth a tile's `step`-th step takes.
+DEVICE u32 depth_step(const OutputTile& tile, u32 step) {
+  step += tile.first_step;
+  return step < steps_of(tile) ? step : step - steps_of(tile);
+}
 
 // A ragged depth must be filled with zeros in both operands, since a neighbour's NaN would survive a
 // zero in one. TMA cannot end a box at a group's last row, but it gives zeros for negative coordinates.

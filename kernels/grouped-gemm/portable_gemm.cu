@@ -64,6 +64,14 @@ using Sums = float[WARP_COLS / 16][WARP_ROWS / 2];
 DEVICE u32 warp_row() { return warp_id() / 2 % 2 * WARP_ROWS; }
 DEVICE u32 warp_col() { return warp_id() / 4 * Slice::WIDTH + warp_id() % 2 * WARP_COLS; }
 
+// Blocks that run together take a band of tile rows column by column, so that they share both
+// operands in L2.
+DEVICE TileIndex tile_in_bands(u32 block, u32 row_tiles, u32 col_tiles, u32 band) {
+  const u32 top = block / col_tiles / band * band, height = min(band, row_tiles - top);
+  const u32 within = block - top * col_tiles;
+  return {top + within % height, within / height};
+}
+
 DEVICE bool find_tile(const Params& p, OutputTile& tile) {
   if (R_STORAGE != Storage::Listed) check_offsets(p.groups);
   ProblemReader reader(p);

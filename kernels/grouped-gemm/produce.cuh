@@ -15,7 +15,8 @@ DEVICE void load_operands(const Params& p, Shared& shared) {
     const Mapped r = mapped<R_STORAGE, R_DEPTH_MAJOR>(p.r, p.r_map, tile.problem);
     const Mapped c = mapped<C_STORAGE, C_DEPTH_MAJOR>(p.c, p.c_map, tile.problem);
     const u32 boxes = ceil_div(tile.rows, BOX_ROWS);
-    const Keep keep_c = EVICT_FIRST == 2 || (EVICT_FIRST && tile.rows == tile.problem.rows) ? Keep::Briefly : Keep::Normal;
+    // No other tile needs the C of a group that is one tile high.
+    const Keep keep_c = tile.rows == tile.problem.rows ? Keep::Briefly : Keep::Normal;
 
     NO_UNROLL for (u32 step = 0; step < steps_of(tile); ++step, place.advance()) {
       shared.steps.await_empty(place);

@@ -7,6 +7,8 @@
 #include "grouped-gemm/problem.cuh"
 
 constexpr u32 TILE_COLS = 128;
+// Only token counts are ragged enough to be worth a loop for every 16 rows.
+constexpr u32 HEIGHT_STEP = PASS == Pass::Wgrad ? BOX_ROWS : 16;
 constexpr u32 STEP_DEPTH = BOX_BYTES * 8 / R_INPUT::BITS;
 
 // The work of every cluster, spread over the lanes of a warp.
@@ -28,7 +30,7 @@ class Ledger {
     return least;
   }
 
-  // Counts work from the least again. Once in 32 deals keeps it from overflowing.
+  // Counts work from the least again, and returns by how much. Once in 32 deals keeps it from overflowing.
   DEVICE u32 rebase() {
     const u32 least = idlest() & ~0xFFu;
     UNROLL for (u32& entry : entries) entry -= entry == NONE ? 0 : least;
@@ -46,52 +48,68 @@ class Ledger {
   u32 entries[EACH];  // work << 8 | cluster
 };
 
+// The lowest tiles all cost the same and are over too soon for a ledger, so they are dealt in turn.
+class Rota {
+ public:
+  DEVICE u32 deal(u32) { return turn = turn + 1 < gridDim.x / CLUSTER ? turn + 1 : 0; }
+  DEVICE u32 rebase() { return 0; }
+
+ private:
+  u32 turn = NONE;
+};
+
+using Dealer = Either<TILE_ROWS == BOX_ROWS, Rota, Ledger>;
+
 // A tile's time, in 16-row steps. A low tile still waits for its 128 lines of C, and the way out
 // costs about one more step.
-DEVICE u32 cost_of(u32 rows, u32 depth) {
-  return max(ceil_div(rows, 16), u32(COST_FLOOR)) * min(ceil_div(depth, STEP_DEPTH) + 1, 1u << 13);
-}
+DEVICE u32 cost_of(u32 rows, u32 steps) { return max(ceil_div(rows, 16), 7u) * (steps + 1); }
 
-// Deals one group's tiles, and calls `take` with those of this block. The rows are shared evenly, in
-// whole boxes, among the fewest tiles that hold them. A band of such rows is walked column by column,
-// and the blocks of a cluster get neighbouring columns.
-template <class Take> DEVICE void deal_tiles(const Problem& problem, u32 most_in_band, Ledger& ledger, Take take) {
-  const u32 boxes = ceil_div(problem.rows, GRAIN), tiles = ceil_div(problem.rows, TILE_ROWS);
-  const u32 low = boxes / tiles, low_tiles = tiles - boxes % tiles;
-  const auto top = [&](u32 tile) { return min((tile * low + max(tile, low_tiles) - low_tiles) * GRAIN, problem.rows); };
-  const u32 band = ceil_div(tiles, ceil_div(tiles, most_in_band));
+// Longer tiles count as this long, which keeps 32 costs inside a ledger's entry.
+constexpr u32 MOST_STEPS = 1 << 13;
+
+// Deals one group's tiles, and calls `take` with those of this block. The rows are shared evenly among
+// the fewest tiles that hold them. A band of such rows is walked column by column, and the blocks of a
+// cluster get neighbouring columns.
+//
+// Tiles start at different times, and over a long depth one would find nothing in L2 of what another
+// loaded. So a late tile joins the others at the step that they have reached, and wraps around.
+template <class Take> DEVICE void deal_tiles(const Problem& problem, u32 most_in_band, Dealer& dealer, Take take) {
+  const u32 runs = ceil_div(problem.rows, HEIGHT_STEP), tiles = ceil_div(problem.rows, TILE_ROWS);
+  const u32 low = runs / tiles, low_tiles = tiles - runs % tiles;
+  const auto top = [&](u32 tile) { return min((tile * low + max(tile, low_tiles) - low_tiles) * HEIGHT_STEP, problem.rows); };
+  const u32 band = ceil_div(tiles, ceil_div(tiles, most_in_band)), columns = ceil_div(problem.cols, CLUSTER * TILE_COLS);
+  const u32 steps = min(ceil_div(problem.depth, STEP_DEPTH), MOST_STEPS);
 
   NO_UNROLL for (u32 first = 0; first < tiles; first += band) {
     // The lanes hold as many of the band's columns as fit, so that a deal itself is a few instructions.
-    const u32 height = min(band, tiles - first), width = WARP / height;
-    const u32 tile = first + lane_id() % height, row = top(tile), rows = top(tile + 1) - row, cost = cost_of(rows, problem.depth);
-    const u32 columns = ceil_div(problem.cols, CLUSTER * TILE_COLS), own_column = lane_id() / height;
-    const u32 steps = max(ceil_div(problem.depth, STEP_DEPTH), 1u), mean_cost = warp_sum(lane_id() < height ? cost : 0) / height;
-    u32 elapsed = 0;
-    NO_UNROLL for (u32 column = 0; column < columns; column += width) {
+    const u32 height = min(band, tiles - first), width = WARP / height, own_column = lane_id() / height;
+    const u32 tile = first + lane_id() % height, row = top(tile), rows = top(tile + 1) - row;
+    const u32 cost = cost_of(rows, steps), mean_cost = warp_sum(lane_id() < height ? cost : 0) / height;
+
+    NO_UNROLL for (u32 column = 0, elapsed = 0; column < columns; column += width) {
+      const u32 passed = dealer.rebase();
+      if (column > 0) elapsed += passed;
       u32 entry = NONE;
-      const u32 passed = ledger.rebase();
-      elapsed += column ? passed : 0;
       _Pragma("unroll 4") for (u32 lane = 0; lane < min(width, columns - column) * height; ++lane) {
-        const u32 dealt = ledger.deal(from_lane(cost, lane));
+        const u32 dealt = dealer.deal(from_lane(cost, lane));
         if (lane == lane_id()) entry = dealt;
       }
       NO_UNROLL for (u32 won = __ballot_sync(ALL_LANES, (entry & 0xFF) == blockIdx.x / CLUSTER); won; won &= won - 1) {
-        const u32 lane = __ffs(won) - 1, col = ((column + from_lane(own_column, lane)) * CLUSTER + cluster_rank()) * TILE_COLS;
-        const u32 late = (elapsed + (from_lane(entry, lane) >> 8)) % mean_cost;
-        take({problem, from_lane(row, lane), from_lane(rows, lane), col, ROTATE && R_DEPTH_MAJOR ? late * min(steps, 1u << 13) / mean_cost : 0});
+        const u32 lane = __ffs(won) - 1, late = (elapsed + (from_lane(entry, lane) >> 8)) % mean_cost;
+        const u32 col = ((column + from_lane(own_column, lane)) * CLUSTER + cluster_rank()) * TILE_COLS;
+        take({problem, from_lane(row, lane), from_lane(rows, lane), col, R_DEPTH_MAJOR ? late * steps / mean_cost : 0});
       }
     }
   }
 }
 
 template <class Take> DEVICE void for_each_tile(const Params& p, Take take) {
-  Ledger ledger;
+  Dealer dealer;
   ProblemReader reader(p);
   for (u32 first = 0; first <= p.groups.count; first += WARP) {
     const Problem own = reader.read(first + lane_id());
     for (u32 waiting = __ballot_sync(ALL_LANES, own.rows > 0 && own.cols > 0); waiting; waiting &= waiting - 1) {
-      deal_tiles(reader.problem(first + __ffs(waiting) - 1), p.band, ledger, take);
+      deal_tiles(reader.problem(first + __ffs(waiting) - 1), p.band, dealer, take);
     }
   }
 }

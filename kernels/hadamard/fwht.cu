@@ -13,9 +13,6 @@
 #include "hadamard/slab.cuh"
 #include "hadamard/small_matrix.cuh"
 
-#ifndef PREFETCH_BELOW
-#define PREFETCH_BELOW 1
-#endif
 enum class Signs { None, Before, After };
 
 struct Params {
@@ -116,7 +113,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void fwht(const __gri
   Line<ELEMENT> lines[LINES];
   UNROLL for (u32 i = 0; i < LINES; ++i) lines[i] = slab.load(p.x, line_start<IN_BIT>(i));
   // A block that is alone on its SM has no neighbour to keep memory busy while it computes.
-  if (RESIDENT <= PREFETCH_BELOW) slab.prefetch(p.x, p.ahead);
+  if (RESIDENT == 1) slab.prefetch(p.x, p.ahead);
   float v[LINES * LINE];
   UNROLL for (u32 i = 0; i < LINES * LINE; ++i) v[i] = lines[i / LINE][i % LINE];
   if (SIGNS == Signs::Before) apply_signs<IN_BIT>(p, slab, v);

@@ -2,7 +2,7 @@
 // passed through the random Hadamard transform. With MEASURE it takes the two amaxes and no more; the
 // cast then transforms again, which is cheaper than storing the result.
 //
-// A block of 16 is two neighbouring threads' lines, so nothing but the stores leaves the warp.
+// A block of 16 is the lines of two threads in one warp.
 //
 // Constants: INPUT; ROWWISE, COLUMNWISE; RHT; SQUARE (16x16 blocks); STOCHASTIC; SCALING; MEASURE;
 // ROUTED; ALIGNED; RESIDENT.
@@ -23,9 +23,6 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-#ifndef AHEAD
-#define AHEAD 256
-#endif
 constexpr u32 BLOCK = Scheme<SCALING>::LENGTH, BLOCKS = TILE / BLOCK;
 
 __device__ constexpr bool is_written(Axis axis) { return axis == ROWS ? ROWWISE : COLUMNWISE; }
@@ -126,28 +123,34 @@ DEVICE void cast(const Params& p, const Tile& tile, const Patch<INPUT>& x) {
     }
     store_lines<COLUMNS>(codes, p.out.sides[COLUMNS].data, columnwise_window<SCALING>(p.out.sides[COLUMNS].data, tile));
   }
-  __syncthreads();
+  if (!COLUMNWISE) __syncthreads();  // The columnwise store has had one.
   if (is_written(axis)) store_scales(axis, threadIdx.x % TILE, p.out.sides[axis].scales, tile, shared[axis]);
 }
 
-// What no tile writes: the scales' padding, and the tensor's own copy of a given amax.
+// What no tile writes: the scales' padding, and the tensor's own copy of a given amax. It is the job
+// of every block's first warp.
 template <Axis AXIS> DEVICE void complete(const Params& p) {
   const Side& side = p.out.sides[AXIS];
-  const u64 worker = u64(blockIdx.x) * THREADS + threadIdx.x, workers = u64(gridDim.x) * THREADS;
+  const u64 worker = u64(blockIdx.x) * WARP + lane_id(), workers = u64(gridDim.x) * WARP;
   side.scales.zero_padding<SCALING>(AXIS, worker, workers);
   if (side.amax == p.amax[AXIS]) return;
   NO_UNROLL for (u64 group = worker; group < p.tiling.groups.count; group += workers) side.amax[group] = p.amax[AXIS][group];
 }
 
-// The first warp works a value out for all. It then waits in shared memory, and takes no registers.
-template <class T, class Make> DEVICE const T& share_with_block(Make make) {
-  __shared__ T value;
-  if (warp_id() == 0) {
-    const T made = make();
-    if (lane_id() == 0) value = made;
+// This kernel is short of issue slots and registers. So one warp searches the groups for all, and the
+// tile stays in shared memory.
+template <class Locate> DEVICE decltype(auto) located(Locate locate) {
+  if constexpr (ROUTED) {
+    __shared__ Tile tile;
+    if (warp_id() == 0) {
+      const Tile found = locate();
+      if (lane_id() == 0) tile = found;
+    }
+    __syncthreads();
+    return (tile);
+  } else {
+    return locate();
   }
-  __syncthreads();
-  return value;
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void nvfp4_cast(const __grid_constant__ Params p) {
@@ -156,19 +159,18 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void nvfp4_cast(const
   // Measuring runs backwards, so the cast after it starts on what is still in L2. A tensor with no tiles
   // still gets one block, to complete it.
   const u32 block = MEASURE ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const Tile& tile = share_with_block<Tile>([&] {
-    return p.tiling.row_tiles && p.tiling.col_tiles ? p.tiling.locate<ROUTED>(p.tiling.index(block)) : Tile{};
-  });
+  const auto locate = [&] { return p.tiling.row_tiles && p.tiling.col_tiles ? p.tiling.locate<ROUTED>(p.tiling.index(block)) : Tile{}; };
+  const Tile& tile = located(locate);
 
   if (tile.rows > 0) {
     const auto x = load_patch<INPUT, ALIGNED>(p.x, window_of(tile));
     if constexpr (MEASURE) {
       measure(p, tile, x);
     } else {
-      if (AHEAD) prefetch_tile<INPUT>(p.x, p.tiling, tile, AHEAD);
       cast(p, tile, x);
     }
   }
-  if (!MEASURE && ROWWISE) complete<ROWS>(p);
-  if (!MEASURE && COLUMNWISE) complete<COLUMNS>(p);
+  if (MEASURE || warp_id() > 0) return;
+  if (ROWWISE) complete<ROWS>(p);
+  if (COLUMNWISE) complete<COLUMNS>(p);
 }

@@ -1,5 +1,5 @@
 // The 16-point random Hadamard transform of a patch. Every kernel uses this routine, so all agree to
-// the bit.
+// the bit. Tensor cores would save instructions, but an H100 lowers its clock for them and gains nothing.
 #pragma once
 #include "common/patch.cuh"
 #include "hadamard/butterfly.cuh"

@@ -7,9 +7,6 @@
 #include "common/activations.cuh"
 #include "transpose/params.cuh"
 
-#ifndef AHEAD
-#define AHEAD 256
-#endif
 enum class Fusion { Move, None, Forward, Backward, GatedForward, GatedBackward };
 
 // A gated unit is f(a) * g(b). These are f and g with their slopes.
@@ -82,7 +79,10 @@ template <class A> DEVICE auto fused_values(const Params& p, const Matrix& x, co
       return unit(j) != NONE && (is_left(j) || is_same<A, ClampedSwiglu>) ? unit(j) + half : NONE;
     };
     const auto a = load(x, unit), dy = load(p.dy, unit), b = load(x, linear);
-    if (SOURCE != Source::Gathered && AHEAD) prefetch_tile<INPUT>(x, p.tiling, tile, AHEAD), prefetch_tile<INPUT>(p.dy, p.tiling, tile, AHEAD);
+    if constexpr (SOURCE != Source::Gathered) {
+      prefetch_tile<INPUT>(x, p.tiling, tile);
+      prefetch_tile<INPUT>(p.dy, p.tiling, tile);
+    }
     return make_patch<F32>([&](u32 i, u32 j) {
       const Gate gate = gate_at<A>(a(i, j), b(i, j), p.clamp);
       return is_left(j) ? gate.f.slope * dy(i, j) * gate.g.value : dy(i, j) * gate.f.value * gate.g.slope;

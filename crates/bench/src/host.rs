@@ -43,16 +43,16 @@ pub fn compile_times() -> Result<Vec<Value>> {
     Ok(lines.collect())
 }
 
-/// The microseconds that `call` holds the host: the median of 101 bursts that are too short to fill the queue.
+/// The microseconds that `call` holds the host: the median of 31 bursts that are too short to fill the queue.
 fn host_time(stream: &Stream, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
-    const BURST: u32 = 100;
+    const BURST: u32 = 50;
     let mut burst = || -> Result<f64> {
         stream.synchronize()?;
         let start = Instant::now();
         (0..BURST).try_for_each(|_| call())?;
         Ok(start.elapsed().as_secs_f64() * 1e6 / f64::from(BURST))
     };
-    Ok((median((0..101).map(|_| burst()).collect::<Result<_>>()?) * 100.0).round() / 100.0)
+    Ok((median((0..31).map(|_| burst()).collect::<Result<_>>()?) * 100.0).round() / 100.0)
 }
 
 /// An empty kernel with no parameters, launched straight through the driver.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use fusewire_core::jit::Arch;
-use fusewire_core::kernel::{TensorMap, tune};
+use fusewire_core::kernel::TensorMap;
 use fusewire_core::{DType, Device, Result, ensure};
 
 /// The output columns of every tile.
@@ -105,17 +105,14 @@ impl Config {
         while tile_rows > 128 && tiles(tile_rows) < device.multiprocessors {
             tile_rows -= TensorMap::BOX_ROWS;
         }
-        let tile_rows = tune("ROWS", tile_rows as u32) as usize;
 
         // An odd column of tiles leaves one block of its cluster idle.
         let cluster = if tile_rows > 64 && (col_tiles.is_multiple_of(2) || col_tiles > 16) { 2 } else { 1 };
-        let cluster = tune("CLUSTER", cluster) as usize;
         // A band's rows are read again for every column, so they should stay in half of L2. Fewer than 8 would make
         // the tiles that run together a thin strip.
-        let band = (((tune("L2", 24) as usize) << 20) / problem.dtype.bytes(tile_rows).saturating_mul(depth.max(1))).clamp(8, 16);
-        let band = tune("BAND", band as u32) as usize;
+        let band = ((24 << 20) / problem.dtype.bytes(tile_rows).saturating_mul(depth.max(1))).clamp(8, 16);
         let with_stages = |stages: usize| Self { backend: Backend::Hopper, tile_rows, cluster, stages, band };
-        let most = (2..=tune("STAGES", 12) as usize).rev().find(|&stages| with_stages(stages).exit_boxes(fp8, device).is_some());
+        let most = (2..=12).rev().find(|&stages| with_stages(stages).exit_boxes(fp8, device).is_some());
         with_stages(most.unwrap_or(2))
     }
 

@@ -105,11 +105,10 @@ impl Kernel for Config {
     fn constants(&self) -> Vec<(&'static str, String)> {
         constants!(
             ELEMENT = self.dtype,
-            ALONG = if self.transposed && !self.inverse { "COLUMNS" } else { "ROWS" },
             TRANSPOSED = self.transposed,
             INVERSE = self.inverse,
             ALIGNED = self.aligned,
-            RESIDENT = if self.aligned && self.dtype != DType::F32 { fusewire_core::kernel::tune("RESIDENT", 3) } else { 2 },
+            RESIDENT = if self.aligned && self.dtype != DType::F32 { 3 } else { 2 },
         )
     }
 

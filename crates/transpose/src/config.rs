@@ -97,8 +97,8 @@ impl Config {
         const REGISTERS: usize = (64 << 10) / TILE_THREADS as usize;
         let patch = |dtype: DType| 2 * dtype.bits();
         let (_, _, loads) = self.fusion.describe();
-        // An unaligned line arrives as one word more.
-        let loaded = loads * (patch(self.input) + if self.aligned { 0 } else { 16 });
+        // Unaligned elements arrive in a register each, and are packed after that.
+        let loaded = loads * patch(if self.aligned { self.input } else { DType::F32 }) + if self.aligned { 0 } else { 8 };
         // Values wait for their block's scale, while a given scale lets them go as they come.
         let held = match (self.scaling, self.fusion) {
             (Scaling::PerTensor, _) => patch(self.output) + if self.output.bits() > 8 || self.dbias { 32 } else { 0 },
@@ -134,6 +134,7 @@ impl Kernel for Config {
             COLUMNWISE = self.columnwise,
             DBIAS = self.dbias,
             SOURCE = format!("Source::{:?}", self.source),
+            PREFETCH = fusewire_core::kernel::tune("PREFETCH", 0),
             ALIGNED = self.aligned,
             RESIDENT = self.resident_blocks(),
         )

@@ -90,7 +90,6 @@ impl Unit {
     pub fn options(&self, arch: Arch) -> Vec<String> {
         // With no contraction, an expression rounds the same way in every kernel that it is fused into.
         let fixed = [format!("--gpu-architecture={arch}"), "--std=c++17".into(), "--fmad=false".into()];
-        let fixed: Vec<String> = fixed.into_iter().chain(std::env::vars().filter_map(|(k, v)| Some(format!("-D{}={v}", k.strip_prefix("D_")?)))).collect(); // TUNING
         fixed.into_iter().chain(self.constants.iter().map(|(name, value)| format!("-D{name}={value}"))).collect()
     }
 }

@@ -45,6 +45,6 @@ impl Chunking {
 
     /// Narrow words come in greater numbers, to keep enough bytes in flight.
     fn words_per_thread(self) -> u32 {
-        if self.word_shift == 4 { super::tune("WORDS", 4) } else { 8 }
+        if self.word_shift == 4 { 4 } else { 8 }
     }
 }

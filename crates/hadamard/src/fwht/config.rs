@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::jit::Unit;
-use fusewire_core::kernel::{Block, Coverage, Kernel, Matrix, Program, tune};
+use fusewire_core::kernel::{Block, Coverage, Kernel, Matrix, Program};
 use fusewire_core::{DType, constants, embed, variants};
 
 use super::{Factors, factors};
@@ -59,7 +59,7 @@ impl Config {
     pub fn slab(&self) -> usize {
         let size = self.factors.size();
         let odd = size >> size.trailing_zeros();
-        size.max(if odd == 1 { tune("SLAB", 8192) as usize } else { odd * 32 * PER_THREAD })
+        size.max(if odd == 1 { 8192 } else { odd * 32 * PER_THREAD })
     }
 
     /// A slab whose F32 values would take more than 64 KiB passes through shared memory in halves.
@@ -70,7 +70,7 @@ impl Config {
     /// The blocks on one SM. A thread needs about 96 registers, and more where it holds values between passes.
     pub fn resident_blocks(&self) -> usize {
         let registers = if self.passes() > 1 || self.access == Access::Elements { 128 } else { 96 };
-        tune("FWHT", ((64 << 10) / (registers * self.slab() / PER_THREAD)) as u32) as usize
+        (64 << 10) / (registers * self.slab() / PER_THREAD)
     }
 }
 
