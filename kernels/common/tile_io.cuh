@@ -46,8 +46,8 @@ template <class T, bool WHOLE_LINES> DEVICE Patch<T> load_patch(const Matrix& ma
       matrix, [&](u32 i) { return window.row_of(i); }, [&](u32 j) { return window.col_of(j); });
 }
 
-// Asks L2 for a tile straight below this one, which a later block will load. It is for kernels that
-// compute for too long to keep memory busy by themselves. What is asked for and not yet used must
+// Asks L2 for a tile straight below this one, which a later block will load. That keeps memory
+// busy while blocks compute or transpose. What is asked for and not yet used must
 // stay well inside L2, so the distance is about 6 MiB of this matrix, and nothing if a row of tiles
 // is more than that.
 template <class T> DEVICE void prefetch_tile(const Matrix& matrix, const Tiling& tiling, const Tile& tile) {

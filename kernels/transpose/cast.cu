@@ -79,7 +79,6 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void cast(const __gri
   if (job.tile.rows > 0) {
     const float given = SCALING == Scaling::PerTensor && p.scale ? p.scale[job.entry] : 1;
     const auto values = fused_values<ACTIVATION>(p, job.x, job.tile);
-    if (PREFETCH) prefetch_tile<INPUT>(p.x, p.tiling, job.tile);
     __shared__ LinePartials sums;
     if constexpr (DBIAS) sums.put<COLUMNS>(column_sums(values, given));
     quantize(p, job, values, given);

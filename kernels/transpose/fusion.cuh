@@ -58,7 +58,9 @@ template <class A> DEVICE auto fused_values(const Params& p, const Matrix& x, co
   const u32 half = x.cols / 2;
 
   if constexpr (FUSION == Fusion::Move || FUSION == Fusion::None) {
-    return load(x, same_col);
+    const auto values = load(x, same_col);
+    if (SOURCE == Source::Equal && ALIGNED && COLUMNWISE) prefetch_tile<INPUT>(x, p.tiling, tile);
+    return values;
   } else if constexpr (FUSION == Fusion::Forward) {
     const auto a = load(x, same_col);
     return make_patch<F32>([&](u32 i, u32 j) { return A::at(a(i, j)).value; });

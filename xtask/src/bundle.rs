@@ -22,18 +22,25 @@ pub struct Arguments {
 pub fn run(shell: &Shell, Arguments { out }: &Arguments) -> Result<()> {
     let out = std::path::absolute(out)?;
     let programs = out.join(PROGRAMS);
-    let is_empty = !out.exists() || fs::read_dir(&out).with_context(|| format!("{} is no folder", out.display()))?.next().is_none();
+    let is_empty = !out.exists()
+        || fs::read_dir(&out).with_context(|| format!("{} is no folder", out.display()))?.next().is_none();
     ensure!(is_empty || programs.is_dir(), "{} holds other files; name a new or empty folder", out.display());
 
     let cargo = cargo();
-    let build = cmd!(shell, "{cargo} build --release --workspace --exclude xtask --bins --test * --message-format json-render-diagnostics");
+    let build = cmd!(
+        shell,
+        "{cargo} build --release --workspace --exclude xtask --bins --test * --message-format json-render-diagnostics"
+    );
     let messages = build.read()?;
     shell.remove_path(&programs)?;
     shell.create_dir(programs.join("tests"))?;
     for message in messages.lines() {
         let message: Value = serde_json::from_str(message)?;
-        if let (Some(built), Some(name)) = (message["executable"].as_str(), message["target"]["name"].as_str()) {
-            let folder = if message["profile"]["test"] == true { programs.join("tests") } else { programs.clone() };
+        if let (Some(built), Some(name)) =
+            (message["executable"].as_str(), message["target"]["name"].as_str())
+        {
+            let folder =
+                if message["profile"]["test"] == true { programs.join("tests") } else { programs.clone() };
             shell.copy_file(built, folder.join(name))?;
         }
     }

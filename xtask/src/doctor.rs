@@ -49,7 +49,10 @@ fn gpu() -> Result<(String, Arch)> {
 fn nvrtc(arch: Option<Arch>) -> Result<String> {
     let nvrtc = match (Nvrtc::get(), toolkit::pinned_nvrtc()) {
         (Err(_), Some(path)) if env::var_os("FUSEWIRE_NVRTC").is_none() => {
-            return Ok(format!("{}, for cargo xtask; other programs need FUSEWIRE_NVRTC set to it", path.display()));
+            return Ok(format!(
+                "{}, for cargo xtask; other programs need FUSEWIRE_NVRTC set to it",
+                path.display()
+            ));
         }
         (found, _) => found?,
     };
@@ -68,10 +71,18 @@ fn nvcc(shell: &Shell) -> Result<String> {
 }
 
 fn cutlass(shell: &Shell) -> Result<String> {
-    let folder = env::var_os("CUTLASS_DIR").map_or_else(|| shell.current_dir().join("third_party/cutlass"), PathBuf::from);
+    let folder = env::var_os("CUTLASS_DIR")
+        .map_or_else(|| shell.current_dir().join("third_party/cutlass"), PathBuf::from);
     let header = fs::read_to_string(folder.join("include/cutlass/version.h")).ok();
-    let header = header.context("no kernel needs it; set CUTLASS_DIR, or run `git submodule update --init --checkout`")?;
-    let number = |part: &str| header.lines().find_map(|line| line.strip_prefix("#define CUTLASS_")?.strip_prefix(part)).unwrap_or("?").trim();
+    let header = header
+        .context("no kernel needs it; set CUTLASS_DIR, or run `git submodule update --init --checkout`")?;
+    let number = |part: &str| {
+        header
+            .lines()
+            .find_map(|line| line.strip_prefix("#define CUTLASS_")?.strip_prefix(part))
+            .unwrap_or("?")
+            .trim()
+    };
     Ok(format!("{}.{}.{}, {}", number("MAJOR"), number("MINOR"), number("PATCH"), folder.display()))
 }
 

@@ -26,7 +26,8 @@ pub fn run(shell: &Shell, Arguments { filter, full }: &Arguments) -> Result<()> 
     // The first pass lists the GPU tests as ignored. The second runs those that are ignored only for NVRTC's sake.
     tests().args(["--skip", "nvrtc::"]).run()?;
     tests().args(["--ignored", "--skip", "gpu::"]).run()?;
-    let listing = tests().args(["--list", "--ignored", "--skip", "nvrtc::"]).quiet().ignore_stderr().read()?;
+    let listing =
+        tests().args(["--list", "--ignored", "--skip", "nvrtc::"]).quiet().ignore_stderr().read()?;
     let skipped = listing.lines().filter(|line| line.ends_with(": test")).count();
     println!("{skipped} GPU tests were skipped: {reason}");
     Ok(())

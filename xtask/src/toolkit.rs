@@ -39,7 +39,8 @@ pub fn provide_nvrtc(shell: &Shell) -> Result<()> {
 /// The folder appears by rename, so an install that was interrupted is never taken for a whole one.
 fn install(shell: &Shell) -> Result<()> {
     let scratch = tempfile::tempdir_in(shell.create_dir("target")?)?;
-    let (target, requirement) = (scratch.path().join("cuda"), format!("cuda-toolkit[nvcc,nvrtc,cudart,cccl,crt,nvvm]=={PINNED}"));
+    let (target, requirement) =
+        (scratch.path().join("cuda"), format!("cuda-toolkit[nvcc,nvrtc,cudart,cccl,crt,nvvm]=={PINNED}"));
     cmd!(shell, "python3 -m pip install --quiet --target {target} {requirement}").run()?;
     Ok(std::fs::rename(target, folder())?)
 }

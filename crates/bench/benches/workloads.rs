@@ -16,10 +16,17 @@ fn main() -> anyhow::Result<()> {
     for workload in workloads::load(None)?.iter().filter(|workload| jobs::exists(workload)) {
         let bytes = workload.least_bytes()?;
         let mut group = criterion.benchmark_group(&workload.name);
-        group.throughput(if workload.is_gemm() { Throughput::Elements(workload.flops()? as u64) } else { Throughput::Bytes(bytes as u64) });
+        group.throughput(if workload.is_gemm() {
+            Throughput::Elements(workload.flops()? as u64)
+        } else {
+            Throughput::Bytes(bytes as u64)
+        });
         for &backend in jobs::backends(workload) {
             // Built on first use, so that a filter also saves the set-up.
-            let build = || Rotation::new(&stream, bytes, || jobs::build(&stream, workload, backend)).expect("the workload runs");
+            let build = || {
+                Rotation::new(&stream, bytes, || jobs::build(&stream, workload, backend))
+                    .expect("the workload runs")
+            };
             let mut rotation: Option<Rotation> = None;
             group.bench_function(backend, |bencher| {
                 let rotation = rotation.get_or_insert_with(build);

@@ -61,10 +61,27 @@ fn bare_launch(stream: &Stream) -> Result<f64> {
     let unit = Unit { source: Source { file, headers: &[] }, constants: Vec::new() };
     let code = fusewire_core::jit::code(&unit, fusewire_core::Device::of(stream.context())?.arch)?;
     // SAFETY: the code is the compiler's whole output.
-    let function = unsafe { result::module::get_function(result::module::load_data(code.as_ptr().cast())?, c"empty".into())? };
+    let function = unsafe {
+        result::module::get_function(result::module::load_data(code.as_ptr().cast())?, c"empty".into())?
+    };
     host_time(stream, || {
         // SAFETY: the kernel takes nothing and does nothing.
-        Ok(unsafe { sys::cuLaunchKernel(function, 1, 1, 1, 32, 1, 1, 0, stream.cu_stream(), ptr::null_mut(), ptr::null_mut()) }.result()?)
+        Ok(unsafe {
+            sys::cuLaunchKernel(
+                function,
+                1,
+                1,
+                1,
+                32,
+                1,
+                1,
+                0,
+                stream.cu_stream(),
+                ptr::null_mut(),
+                ptr::null_mut(),
+            )
+        }
+        .result()?)
     })
 }
 
@@ -75,5 +92,7 @@ pub fn call_cost(workload: &Workload, backend: &str) -> Result<Value> {
         host_time(&stream, || Ok(job.launch(&stream)?))
     };
     let (bare, untracked, tracked) = (bare_launch(&gpu())?, cost(gpu())?, cost(tracked_gpu())?);
-    Ok(json!({"call": workload.name, "backend": backend, "bare_us": bare, "host_us": untracked, "tracked_host_us": tracked}))
+    Ok(
+        json!({"call": workload.name, "backend": backend, "bare_us": bare, "host_us": untracked, "tracked_host_us": tracked}),
+    )
 }

@@ -25,8 +25,15 @@ pub struct Rotation {
 
 impl Rotation {
     /// Builds enough jobs that move `bytes` each to stay out of L2: about 1 GiB, and from 2 to 32 of them.
-    pub fn new(stream: &Arc<CudaStream>, bytes: usize, build: impl Fn() -> Result<Box<dyn Job>>) -> Result<Self> {
-        Self::of(stream, (0..((1 << 30) / bytes.max(1)).clamp(2, 32)).map(|_| build()).collect::<Result<_>>()?)
+    pub fn new(
+        stream: &Arc<CudaStream>,
+        bytes: usize,
+        build: impl Fn() -> Result<Box<dyn Job>>,
+    ) -> Result<Self> {
+        Self::of(
+            stream,
+            (0..((1 << 30) / bytes.max(1)).clamp(2, 32)).map(|_| build()).collect::<Result<_>>()?,
+        )
     }
 
     /// Captures `jobs`. They are only warmed up before that, so what they hold later comes from the graph.

@@ -34,7 +34,8 @@ pub struct Workload {
 pub fn load(file: Option<&Path>) -> Result<Vec<Workload>> {
     let Some(path) = file else { return parse(include_str!("../peers/workloads.json")) };
     let text = std::fs::read_to_string(path).map_err(anyhow::Error::from);
-    text.and_then(|text| parse(&text)).with_context(|| format!("cannot read the workloads in {}", path.display()))
+    text.and_then(|text| parse(&text))
+        .with_context(|| format!("cannot read the workloads in {}", path.display()))
 }
 
 fn parse(text: &str) -> Result<Vec<Workload>> {
@@ -50,7 +51,9 @@ impl Workload {
     pub fn number(&self, field: &str) -> Result<usize> {
         let value = self.numbers.get(field).with_context(|| format!("it has no \"{field}\""))?;
         let number = value.as_u64().filter(|&number| number <= MAX_EXTENT as u64);
-        Ok(number.with_context(|| format!("\"{field}\" is {value}, but must be a whole number up to {MAX_EXTENT}"))? as usize)
+        Ok(number.with_context(|| {
+            format!("\"{field}\" is {value}, but must be a whole number up to {MAX_EXTENT}")
+        })? as usize)
     }
 
     /// Whether it names a routing.
@@ -62,7 +65,10 @@ impl Workload {
     pub fn sizes(&self) -> Result<&[usize]> {
         let name = self.routing.as_ref().context("it has no \"routing\"")?;
         let sizes = self.sizes.as_deref().with_context(|| format!("the file has no routing \"{name}\""))?;
-        ensure!(sizes.iter().all(|&size| size <= MAX_EXTENT), "routing \"{name}\" has a group of over {MAX_EXTENT} rows");
+        ensure!(
+            sizes.iter().all(|&size| size <= MAX_EXTENT),
+            "routing \"{name}\" has a group of over {MAX_EXTENT} rows"
+        );
         Ok(sizes)
     }
 
@@ -97,7 +103,11 @@ impl Workload {
         }
         let (rows, padded): (usize, usize) = (self.sizes()?.iter().sum(), self.padded_sizes()?.iter().sum());
         if self.is_gemm() {
-            let (n, k, used) = (self.number("n")?, self.number("k")?, self.sizes()?.iter().filter(|&&size| size > 0).count());
+            let (n, k, used) = (
+                self.number("n")?,
+                self.number("k")?,
+                self.sizes()?.iter().filter(|&&size| size > 0).count(),
+            );
             let (x, weights, y) = (rows * k, used * k * n, rows * n);
             return Ok(match self.op.as_str() {
                 "fprop_fp8" => x + weights + 2 * y,
@@ -122,7 +132,10 @@ impl Workload {
 
     /// The floating-point operations of a GEMM.
     pub fn flops(&self) -> Result<f64> {
-        Ok(2.0 * self.sizes()?.iter().sum::<usize>() as f64 * self.number("n")? as f64 * self.number("k")? as f64)
+        Ok(2.0
+            * self.sizes()?.iter().sum::<usize>() as f64
+            * self.number("n")? as f64
+            * self.number("k")? as f64)
     }
 }
 

@@ -26,7 +26,11 @@ impl Activation {
             Self::Gelu => {
                 // 0.5 + 0.5 * tanh(u) is sigmoid(2u), which loses no digits where x is negative.
                 let (x, twice) = (f64::from(x), 2.0 * 0.797_884_56);
-                times_sigmoid(x, twice * x * (1.0 + 0.044_715 * x * x), twice * (1.0 + 3.0 * 0.044_715 * x * x))
+                times_sigmoid(
+                    x,
+                    twice * x * (1.0 + 0.044_715 * x * x),
+                    twice * (1.0 + 3.0 * 0.044_715 * x * x),
+                )
             }
             Self::Silu => swish(x, 1.0),
             Self::QuickGelu => swish(x, 1.702),

@@ -114,7 +114,8 @@ struct Minifloat {
 }
 
 const MINI_E4M3: Minifloat = Minifloat { sign: 0x80, mantissa_bits: 3, least_exponent: -6, largest: 448.0 };
-const MINI_E5M2: Minifloat = Minifloat { sign: 0x80, mantissa_bits: 2, least_exponent: -14, largest: 57344.0 };
+const MINI_E5M2: Minifloat =
+    Minifloat { sign: 0x80, mantissa_bits: 2, least_exponent: -14, largest: 57344.0 };
 const MINI_E2M1: Minifloat = Minifloat { sign: 0x8, mantissa_bits: 1, least_exponent: 0, largest: 6.0 };
 
 impl Minifloat {

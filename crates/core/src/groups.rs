@@ -100,7 +100,13 @@ impl Groups {
     /// Replaces the offsets in place, so that a captured graph sees the new ones.
     pub fn set_sizes(&mut self, stream: &Arc<CudaStream>, sizes: &[usize]) -> Result<()> {
         let count = self.count();
-        ensure!(sizes.len() == count, Shape, "sizes", "has {} entries, but there are {count} groups", sizes.len());
+        ensure!(
+            sizes.len() == count,
+            Shape,
+            "sizes",
+            "has {} entries, but there are {count} groups",
+            sizes.len()
+        );
         Ok(stream.memcpy_htod(&offsets_of(sizes)?, &mut self.offsets_mut())?)
     }
 

@@ -37,7 +37,13 @@ impl HostTensor {
     /// Takes over the little-endian bytes of exactly `shape`.
     pub fn from_bytes(shape: Shape, bytes: Vec<u8>) -> Result<Self> {
         let needed = shape.within_limits("tensor")?.rows * shape.row_bytes();
-        ensure!(bytes.len() == needed, Shape, "buffer", "has {} bytes, but {shape} has {needed}", bytes.len());
+        ensure!(
+            bytes.len() == needed,
+            Shape,
+            "buffer",
+            "has {} bytes, but {shape} has {needed}",
+            bytes.len()
+        );
         Ok(Self { shape, bytes })
     }
 

@@ -44,19 +44,32 @@ impl<T: Argument> List<T> {
     /// Borrows `items` and uploads their tables.
     pub fn new(stream: &Arc<CudaStream>, items: impl IntoIterator<Item = T>) -> Result<Self> {
         let mut items: Vec<T> = items.into_iter().collect();
-        ensure!(items.len() < MAX_EXTENT, Limit, "items", "are {}, but the limit is {MAX_EXTENT}", items.len());
+        ensure!(
+            items.len() < MAX_EXTENT,
+            Limit,
+            "items",
+            "are {}, but the limit is {MAX_EXTENT}",
+            items.len()
+        );
         let mut call = Call::new(stream)?;
-        let host: Vec<T::Record> = items.iter_mut().map(|item| item.bind(&mut call, "items")).collect::<Result<_>>()?;
+        let host: Vec<T::Record> =
+            items.iter_mut().map(|item| item.bind(&mut call, "items")).collect::<Result<_>>()?;
         let has_tma = call.device().arch == Arch::HOPPER;
         drop(call);
 
-        let describe = |(matrix, dtype): (Matrix, DType)| match TensorMap::can_describe(&matrix) && dtype.bits() >= 8 {
-            true => TensorMap::new(&matrix, dtype),
-            false => Ok(TensorMap::zeroed()),
-        };
-        let matrices = items.iter().zip(&host).filter(|_| has_tma).flat_map(|(item, record)| item.matrices(record));
+        let describe =
+            |(matrix, dtype): (Matrix, DType)| match TensorMap::can_describe(&matrix) && dtype.bits() >= 8 {
+                true => TensorMap::new(&matrix, dtype),
+                false => Ok(TensorMap::zeroed()),
+            };
+        let matrices =
+            items.iter().zip(&host).filter(|_| has_tma).flat_map(|(item, record)| item.matrices(record));
         let maps: Vec<TensorMap> = matrices.map(describe).collect::<Result<_>>()?;
-        let tables = Tables { records: upload(stream, &host)?, maps: upload(stream, &maps)?, host: bytemuck::cast_slice(&host).to_vec() };
+        let tables = Tables {
+            records: upload(stream, &host)?,
+            maps: upload(stream, &maps)?,
+            host: bytemuck::cast_slice(&host).to_vec(),
+        };
         Ok(Self { items, tables })
     }
 
@@ -78,7 +91,11 @@ fn upload<R: Pod>(stream: &Arc<CudaStream>, records: &[R]) -> Result<CudaSlice<u
 
 impl<'a> Call<'a> {
     /// Binds a list of inputs.
-    pub fn read_list<T: Input>(&mut self, argument: &'static str, list: &'a List<T>) -> Result<Table<'a, T::Record>> {
+    pub fn read_list<T: Input>(
+        &mut self,
+        argument: &'static str,
+        list: &'a List<T>,
+    ) -> Result<Table<'a, T::Record>> {
         if self.tracks_events() {
             list.items.iter().try_for_each(|item| item.read(self, argument).map(drop))?;
         }
@@ -86,7 +103,11 @@ impl<'a> Call<'a> {
     }
 
     /// Binds a list of outputs.
-    pub fn write_list<T: Argument>(&mut self, argument: &'static str, list: &'a mut List<T>) -> Result<Table<'a, T::Record>> {
+    pub fn write_list<T: Argument>(
+        &mut self,
+        argument: &'static str,
+        list: &'a mut List<T>,
+    ) -> Result<Table<'a, T::Record>> {
         if self.tracks_events() {
             list.items.iter_mut().try_for_each(|item| item.bind(self, argument).map(drop))?;
         }

@@ -23,7 +23,8 @@ impl<K: Copy + Eq, V> Registry<K, V> {
     /// The value of `key`. Threads that miss together wait for one `make`, without holding up other keys. A
     /// failure is not kept.
     pub(crate) fn get_or_make(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<&V> {
-        let new = || Box::new(Entry { key, value: OnceLock::new(), making: Mutex::new(()), rest: Self::new() });
+        let new =
+            || Box::new(Entry { key, value: OnceLock::new(), making: Mutex::new(()), rest: Self::new() });
         let mut entry = self.0.get_or_init(new);
         while entry.key != key {
             entry = entry.rest.0.get_or_init(new);

@@ -16,7 +16,12 @@ pub struct ScaleRule {
 impl ScaleRule {
     /// An amax counts as at least `epsilon`. With `power_of_two`, the scale is rounded down to one.
     pub fn new(epsilon: f32, power_of_two: bool) -> Result<Self> {
-        ensure!((0.0..f32::INFINITY).contains(&epsilon), Value, "epsilon", "is {epsilon}, but must be finite and at least 0");
+        ensure!(
+            (0.0..f32::INFINITY).contains(&epsilon),
+            Value,
+            "epsilon",
+            "is {epsilon}, but must be finite and at least 0"
+        );
         Ok(Self { epsilon, mask: if power_of_two { 0xFF80_0000 } else { u32::MAX } })
     }
 

@@ -32,7 +32,12 @@ fn checked_pitch(shape: Shape, stride: usize, available: usize) -> Result<usize>
     shape.within_limits("tensor")?;
     ensure!(stride >= shape.cols, Shape, "stride", "is {stride}, but rows of {shape} would overlap");
     let stride_bits = stride as u128 * shape.dtype.bits() as u128;
-    ensure!(stride_bits.is_multiple_of(8), Shape, "stride", "is {stride}, but rows of {shape} start at whole bytes");
+    ensure!(
+        stride_bits.is_multiple_of(8),
+        Shape,
+        "stride",
+        "is {stride}, but rows of {shape} start at whole bytes"
+    );
     let needed = match (shape.rows, shape.cols) {
         (0, _) | (_, 0) => 0,
         (rows, _) => (rows as u128 - 1) * (stride_bits / 8) + shape.row_bytes() as u128,

@@ -1,6 +1,6 @@
 //! The rules for the shapes and types of a call.
 
-use fusewire_core::{DType, Direction, Groups, Grouping, Result, Scaling, Shape, ensure};
+use fusewire_core::{DType, Direction, Grouping, Groups, Result, Scaling, Shape, ensure};
 
 use crate::operand::{Described, Operand, Role};
 
@@ -35,24 +35,58 @@ impl Layer<'_> {
             (Some(count), None) => count,
             (None, Some(groups)) => groups.count(),
             (_, groups) => {
-                let problem = if groups.is_some() { "are given, but only split one buffer:" } else { "are missing, but must split" };
-                return Err(fusewire_core::Error::invalid("groups", fusewire_core::Rule::Value, format!("{problem} {x_name} is {}", form(x))));
+                let problem = if groups.is_some() {
+                    "are given, but only split one buffer:"
+                } else {
+                    "are missing, but must split"
+                };
+                return Err(fusewire_core::Error::invalid(
+                    "groups",
+                    fusewire_core::Rule::Value,
+                    format!("{problem} {x_name} is {}", form(x)),
+                ));
             }
         };
         ensure!(y.listed() == x.listed(), Shape, y_name, "is {}, but {x_name} is {}", form(y), form(x));
-        ensure!(w.listed().is_none_or(|len| len == count), Shape, w_name, "is {}, but there are {count} groups", form(w));
+        ensure!(
+            w.listed().is_none_or(|len| len == count),
+            Shape,
+            w_name,
+            "is {}, but there are {count} groups",
+            form(w)
+        );
 
         let mut extents = Extents { groups: count, ..Extents::default() };
         for index in 0..x.listed().or(w.listed()).unwrap_or(1) {
             let [xs, ws, ys] = [x, w, y].map(|tensor| tensor.shape(index));
             let (rows, n, k) = (xs.rows, ys.cols, xs.cols);
-            let place = |tensor: &dyn Described| tensor.listed().map(|_| format!("tensor {index} ")).unwrap_or_default();
-            ensure!(ys.rows == rows, Shape, y_name, "{}is {ys}, but {x_name} is {xs}: their rows must agree", place(y));
+            let place = |tensor: &dyn Described| {
+                tensor.listed().map(|_| format!("tensor {index} ")).unwrap_or_default()
+            };
+            ensure!(
+                ys.rows == rows,
+                Shape,
+                y_name,
+                "{}is {ys}, but {x_name} is {xs}: their rows must agree",
+                place(y)
+            );
             let wanted = Shape::new(ws.dtype, if w.listed().is_some() { n } else { count * n }, k);
-            ensure!(ws == wanted, Shape, w_name, "{}is {ws}, but {count} groups of {x_name} {xs} and {y_name} {ys} need {wanted}", place(w));
+            ensure!(
+                ws == wanted,
+                Shape,
+                w_name,
+                "{}is {ws}, but {count} groups of {x_name} {xs} and {y_name} {ys} need {wanted}",
+                place(w)
+            );
             for ((name, tensor), shape) in [(self.x, xs), (self.w, ws), (self.y, ys)] {
                 let dtype = tensor.shape(0).dtype;
-                ensure!(shape.dtype == dtype, DType, name, "{}is {shape}, but a list has one type: {dtype}", place(tensor));
+                ensure!(
+                    shape.dtype == dtype,
+                    DType,
+                    name,
+                    "{}is {shape}, but a list has one type: {dtype}",
+                    place(tensor)
+                );
             }
             extents.rows = if x.listed().is_some() { extents.rows + rows } else { rows };
             (extents.n, extents.k) = (extents.n.max(n), extents.k.max(k));
@@ -62,7 +96,9 @@ impl Layer<'_> {
 }
 
 fn form(tensor: &dyn Described) -> String {
-    tensor.listed().map_or_else(|| format!("one buffer, {}", tensor.shape(0)), |len| format!("a list of {len}"))
+    tensor
+        .listed()
+        .map_or_else(|| format!("one buffer, {}", tensor.shape(0)), |len| format!("a list of {len}"))
 }
 
 /// Checks the types of the two inputs and the output, of which there is at least one group.
@@ -79,7 +115,8 @@ pub(crate) fn types([(r_name, r), (c_name, c)]: [(&'static str, &Operand<'_>); 2
             ensure!(c_layout.is_some(), DType, c_name, "is not quantized, but {r_name} is");
             r_shape.must_hold(r_name, DType::FP8)?;
             c_shape.must_hold(c_name, DType::FP8)?;
-            let tiled = [r_layout, c_layout].map(|layout| layout.map(|layout| layout.scaling())) == [Some(Scaling::Block128x128); 2];
+            let tiled = [r_layout, c_layout].map(|layout| layout.map(|layout| layout.scaling()))
+                == [Some(Scaling::Block128x128); 2];
             ensure!(!tiled, Value, r_name, "and {c_name} both have 128x128 scales, but one needs 1x128");
             out.must_hold("out", DType::WIDE)
         }
@@ -87,7 +124,13 @@ pub(crate) fn types([(r_name, r), (c_name, c)]: [(&'static str, &Operand<'_>); 2
 }
 
 /// Checks that every quantized tensor of an input suits its role, and has the part that the pass reads.
-pub(crate) fn layouts(name: &'static str, operand: &Operand<'_>, role: Role, groups: usize, direction: Direction) -> Result<()> {
+pub(crate) fn layouts(
+    name: &'static str,
+    operand: &Operand<'_>,
+    role: Role,
+    groups: usize,
+    direction: Direction,
+) -> Result<()> {
     let wanted = match role {
         _ if operand.listed().is_some() => Grouping::Whole,
         Role::Tokens => Grouping::Routed(groups),
@@ -97,9 +140,19 @@ pub(crate) fn layouts(name: &'static str, operand: &Operand<'_>, role: Role, gro
         let (grouping, scaling) = (tensor.layout().grouping(), tensor.layout().scaling());
         ensure!(grouping == wanted, Shape, name, "is {grouping:?}, but must be {wanted:?}");
         let known = matches!(scaling, Scaling::PerTensor | Scaling::Block1x128 | Scaling::Block128x128);
-        ensure!(known, Value, name, "has {scaling:?} scales, but must have PerTensor, Block1x128 or Block128x128");
+        ensure!(
+            known,
+            Value,
+            name,
+            "has {scaling:?} scales, but must have PerTensor, Block1x128 or Block128x128"
+        );
         let first = operand.quantized()[0].layout().scaling();
-        ensure!(scaling == first, Value, name, "mixes {first:?} and {scaling:?} scales, but a list has one kind");
+        ensure!(
+            scaling == first,
+            Value,
+            name,
+            "mixes {first:?} and {scaling:?} scales, but a list has one kind"
+        );
         tensor.required(name, direction)?;
     }
     Ok(())

@@ -85,7 +85,8 @@ pub struct Config {
 
 impl Config {
     /// The portable kernel.
-    pub const PORTABLE: Self = Self { backend: Backend::Portable, tile_rows: 128, cluster: 1, stages: 3, band: 16 };
+    pub const PORTABLE: Self =
+        Self { backend: Backend::Portable, tile_rows: 128, cluster: 1, stages: 3, band: 16 };
 
     /// The config that a call uses unless it is given another.
     pub fn choose(problem: &Problem, device: &Device) -> Self {
@@ -101,7 +102,9 @@ impl Config {
         let highest = if fp8 { 192 } else { 256 };
         let wanted = if problem.pass == Pass::Wgrad { rows } else { rows.saturating_mul(2) };
         let mut tile_rows = wanted.clamp(1, highest).next_multiple_of(TensorMap::BOX_ROWS);
-        let tiles = |tile_rows: usize| rows.div_ceil(tile_rows).saturating_mul(col_tiles).saturating_mul(problem.groups);
+        let tiles = |tile_rows: usize| {
+            rows.div_ceil(tile_rows).saturating_mul(col_tiles).saturating_mul(problem.groups)
+        };
         while tile_rows > 128 && tiles(tile_rows) < device.multiprocessors {
             tile_rows -= TensorMap::BOX_ROWS;
         }
@@ -136,11 +139,27 @@ impl Config {
         if backend == Backend::Portable {
             return Ok(());
         }
-        ensure!(device.arch == Arch::HOPPER, Value, "config", "is for Hopper, but the device is {}", device.arch);
+        ensure!(
+            device.arch == Arch::HOPPER,
+            Value,
+            "config",
+            "is for Hopper, but the device is {}",
+            device.arch
+        );
         let in_range = matches!((tile_rows, cluster, stages), (64 | 128 | 192 | 256, 1 | 2, 2..=64));
-        ensure!(in_range, Value, "config", "is {self}, but needs 64, 128, 192 or 256 rows, a cluster of 1 or 2, and 2 or more stages");
+        ensure!(
+            in_range,
+            Value,
+            "config",
+            "is {self}, but needs 64, 128, 192 or 256 rows, a cluster of 1 or 2, and 2 or more stages"
+        );
         let (needed, has) = (self.shared_bytes(dtype.bits() == 8, 1), device.shared_bytes);
-        ensure!(needed <= has, Limit, "config", "is {self}, which needs {needed} bytes of shared memory, but a block has {has}");
+        ensure!(
+            needed <= has,
+            Limit,
+            "config",
+            "is {self}, which needs {needed} bytes of shared memory, but a block has {has}"
+        );
         Ok(())
     }
 }

@@ -3,7 +3,9 @@
 use bytemuck::Zeroable;
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::kernel::{Call, ColumnSums, GroupsRecord, Summands, TILE};
-use fusewire_core::{DType, Direction, Error, Groups, Result, Scaling, Shape, Shaped, Tensor, TensorMut, ensure};
+use fusewire_core::{
+    DType, Direction, Error, Groups, Result, Scaling, Shape, Shaped, Tensor, TensorMut, ensure,
+};
 
 use crate::check::{self, Extents, Layer};
 use crate::config::{Backend, Config, Pass, Problem, TILE_COLS};
@@ -47,7 +49,17 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
     }
 
     fn new(pass: Pass, r: Operand<'a>, c: Operand<'a>) -> Self {
-        Self { pass, r, c, groups: None, accumulate: false, bias: None, gelu: None, dbias: None, config: None }
+        Self {
+            pass,
+            r,
+            c,
+            groups: None,
+            accumulate: false,
+            bias: None,
+            gelu: None,
+            dbias: None,
+            config: None,
+        }
     }
 
     /// Splits the tokens, where they are one buffer.
@@ -111,11 +123,31 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             Pass::Wgrad => Layer { x: ("x", c), w: ("out", out), y: ("dy", r) },
         };
         let extents @ Extents { groups, n, .. } = layer.check(self.groups)?;
-        ensure!(self.bias.is_none() || pass == Pass::Forward, Value, "bias", "is given to {pass:?}, but belongs to Forward");
-        ensure!(self.gelu.is_none() || pass == Pass::Forward, Value, "gelu", "is given to {pass:?}, but belongs to Forward");
-        ensure!(self.gelu.is_none() || !self.accumulate, Value, "gelu", "overwrites the output, but accumulate is on");
+        ensure!(
+            self.bias.is_none() || pass == Pass::Forward,
+            Value,
+            "bias",
+            "is given to {pass:?}, but belongs to Forward"
+        );
+        ensure!(
+            self.gelu.is_none() || pass == Pass::Forward,
+            Value,
+            "gelu",
+            "is given to {pass:?}, but belongs to Forward"
+        );
+        ensure!(
+            self.gelu.is_none() || !self.accumulate,
+            Value,
+            "gelu",
+            "overwrites the output, but accumulate is on"
+        );
         let sums_dy = pass == Pass::Wgrad && r.layout().is_none();
-        ensure!(self.dbias.is_none() || sums_dy, Value, "dbias", "belongs to 16-bit Wgrad; in FP8, take it from the cast of dy");
+        ensure!(
+            self.dbias.is_none() || sums_dy,
+            Value,
+            "dbias",
+            "belongs to 16-bit Wgrad; in FP8, take it from the cast of dy"
+        );
         if groups == 0 {
             return Ok(extents);
         }
@@ -130,8 +162,14 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             bias.must_be("bias", Shape::new(bias.dtype, groups, n))?;
         }
         if let Some(saved) = &self.gelu {
-            ensure!(saved.listed() == out.listed(), Shape, "saved", "and out must both be one buffer, or lists of one length");
-            (0..out.listed().unwrap_or(1)).try_for_each(|index| saved.shape(index).must_be("saved", out.shape(index)))?;
+            ensure!(
+                saved.listed() == out.listed(),
+                Shape,
+                "saved",
+                "and out must both be one buffer, or lists of one length"
+            );
+            (0..out.listed().unwrap_or(1))
+                .try_for_each(|index| saved.shape(index).must_be("saved", out.shape(index)))?;
         }
         Ok(extents)
     }
@@ -139,7 +177,10 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
     fn launch(self, mut call: Call<'a>, out: Output<'a, '_>, extents: Extents) -> Result<()> {
         let (Extents { groups, rows, n, k }, device) = (extents, *call.device());
         if device.arch.capability() < 80 {
-            return Err(Error::Unsupported(format!("the grouped GEMM needs sm_80 or later, but this is {}", device.arch)));
+            return Err(Error::Unsupported(format!(
+                "the grouped GEMM needs sm_80 or later, but this is {}",
+                device.arch
+            )));
         }
         let dtypes = [self.r.shape(0).dtype, self.c.shape(0).dtype, out.shape(0).dtype];
         let expected = self.groups.and_then(Groups::expected_rows).map_or(rows, |hint| hint.min(rows));
@@ -149,7 +190,8 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
 
         let ([r_role, c_role], out_role) = self.roles(groups);
         let tiles = most_tiles(&out, out_role, groups);
-        let whole_chunks = (0..out.listed().unwrap_or(1)).all(|index| out.shape(index).cols.is_multiple_of(8));
+        let whole_chunks =
+            (0..out.listed().unwrap_or(1)).all(|index| out.shape(index).cols.is_multiple_of(8));
         let r = self.r.bind(&mut call, r_role.0, r_role.1, r_role.2)?;
         let c = self.c.bind(&mut call, c_role.0, c_role.1, c_role.2)?;
         let out = out.bind(&mut call, "out", out_role)?;
@@ -176,8 +218,15 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             gelu: saved.is_some(),
             accumulate: self.accumulate,
         };
-        let dy = if r.storage == Storage::Listed { Summands::Listed(r.record.list) } else { Summands::Routed(r.record.side.data, params.groups) };
-        let dbias = self.dbias.map(|dbias| ColumnSums::new(&mut call, dy, Shape::new(dtypes[0], groups, n), dbias, 0)).transpose()?;
+        let dy = if r.storage == Storage::Listed {
+            Summands::Listed(r.record.list)
+        } else {
+            Summands::Routed(r.record.side.data, params.groups)
+        };
+        let dbias = self
+            .dbias
+            .map(|dbias| ColumnSums::new(&mut call, dy, Shape::new(dtypes[0], groups, n), dbias, 0))
+            .transpose()?;
 
         let aligned = r.aligned && c.aligned;
         // SAFETY: the extents of all operands agree, and the kernels clamp the groups to the buffers.

@@ -12,6 +12,7 @@ use crate::variant::{OperandRecord, Storage};
 /// `Stacked` layout, and listed tensors are `Whole`.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "a box would allocate on the warm path")]
 pub enum Operand<'a> {
     /// BF16 or F16.
     Tensor(Tensor<'a>),
@@ -145,7 +146,13 @@ impl<'a> Operand<'a> {
     }
 
     /// `direction` is the part that is read if it is quantized.
-    pub(crate) fn bind(self, call: &mut Call<'a>, argument: &'static str, role: Role, direction: Direction) -> Result<Bound> {
+    pub(crate) fn bind(
+        self,
+        call: &mut Call<'a>,
+        argument: &'static str,
+        role: Role,
+        direction: Direction,
+    ) -> Result<Bound> {
         let mut bound = match self {
             Self::Tensor(tensor) => Bound::buffer(call.read(argument, tensor)?, role),
             Self::List(list) => Bound::list(&call.read_list(argument, list)?),
@@ -187,7 +194,8 @@ impl<'a> Output<'a, '_> {
 
 impl Bound {
     fn new(storage: Storage, data: Matrix, slab: u64) -> Self {
-        let record = OperandRecord { side: Side { data, ..Side::default() }, slab, ..OperandRecord::default() };
+        let record =
+            OperandRecord { side: Side { data, ..Side::default() }, slab, ..OperandRecord::default() };
         Self { record, storage, aligned: TensorMap::can_describe(&data) && slab < 1 << 40 }
     }
 
@@ -207,12 +215,19 @@ impl Bound {
 
     fn list(table: &Table<'_, Matrix>) -> Self {
         let list_stride = size_of::<Matrix>() as u32;
-        let record = OperandRecord { list: table.address, maps: table.maps, list_stride, maps_stride: 1, ..OperandRecord::default() };
+        let record = OperandRecord {
+            list: table.address,
+            maps: table.maps,
+            list_stride,
+            maps_stride: 1,
+            ..OperandRecord::default()
+        };
         Self::listed(record, table.records.iter())
     }
 
     fn listed<'m>(record: OperandRecord, mut matrices: impl Iterator<Item = &'m Matrix>) -> Self {
-        let aligned = matrices.all(|matrix| matrix.rows == 0 || matrix.cols == 0 || TensorMap::can_describe(matrix));
+        let aligned =
+            matrices.all(|matrix| matrix.rows == 0 || matrix.cols == 0 || TensorMap::can_describe(matrix));
         Self { record, storage: Storage::Listed, aligned }
     }
 

@@ -27,13 +27,32 @@ impl Product {
         let (r_shape, r) = lines(first, pass == Pass::Wgrad);
         let (c_shape, c) = lines(second, pass != Pass::Forward);
         let (a, b) = (first.shape(), second.shape());
-        ensure!(r_shape.cols == c_shape.cols, Shape, "second", "is {b}, which {pass:?} cannot multiply with {a}");
-        Ok(Self { rows: r_shape.rows, cols: c_shape.rows, depth: r_shape.cols, r, c, bias: vec![0.0; c_shape.rows] })
+        ensure!(
+            r_shape.cols == c_shape.cols,
+            Shape,
+            "second",
+            "is {b}, which {pass:?} cannot multiply with {a}"
+        );
+        Ok(Self {
+            rows: r_shape.rows,
+            cols: c_shape.rows,
+            depth: r_shape.cols,
+            r,
+            c,
+            bias: vec![0.0; c_shape.rows],
+        })
     }
 
     /// Adds `bias` to every row.
     pub fn bias(self, bias: &[f32]) -> Result<Self> {
-        ensure!(bias.len() == self.cols, Shape, "bias", "has {} elements, but needs {}", bias.len(), self.cols);
+        ensure!(
+            bias.len() == self.cols,
+            Shape,
+            "bias",
+            "has {} elements, but needs {}",
+            bias.len(),
+            self.cols
+        );
         Ok(Self { bias: bias.to_vec(), ..self })
     }
 
@@ -66,7 +85,9 @@ impl Product {
     /// Adds every element to `out`, with one rounding.
     pub fn accumulate(&self, out: &mut HostTensor) -> Result<()> {
         out.shape().must_be("out", Shape::new(out.shape().dtype, self.rows, self.cols))?;
-        *out = HostTensor::from_fn(out.shape(), |row, col| (f64::from(out.get(row, col)) + self.get(row, col)) as f32);
+        *out = HostTensor::from_fn(out.shape(), |row, col| {
+            (f64::from(out.get(row, col)) + self.get(row, col)) as f32
+        });
         Ok(())
     }
 
@@ -82,5 +103,8 @@ fn lines(matrix: &HostTensor, transposed: bool) -> (Shape, Vec<f32>) {
     if !transposed {
         return (matrix.shape(), matrix.values().collect());
     }
-    (matrix.shape().transposed(), (0..cols).flat_map(|col| (0..rows).map(move |row| matrix.get(row, col))).collect())
+    (
+        matrix.shape().transposed(),
+        (0..cols).flat_map(|col| (0..rows).map(move |row| matrix.get(row, col))).collect(),
+    )
 }

@@ -132,7 +132,12 @@ impl Kernel for Hopper {
 
     fn constants(&self) -> Vec<(&'static str, String)> {
         let Self { config, box_exit, exit_boxes, .. } = self;
-        let own = constants!(TILE_ROWS = config.tile_rows, STAGES = config.stages, BOX_EXIT = box_exit, EXIT_BOXES = exit_boxes);
+        let own = constants!(
+            TILE_ROWS = config.tile_rows,
+            STAGES = config.stages,
+            BOX_EXIT = box_exit,
+            EXIT_BOXES = exit_boxes
+        );
         [self.product.constants(), own].concat()
     }
 
@@ -152,7 +157,8 @@ impl Kernel for Portable {
     type Params = Params;
 
     fn program() -> &'static Program<Self> {
-        static PROGRAM: Program<Portable> = Program::new(embed!("grouped-gemm" / "portable_gemm.cu"), HEADERS);
+        static PROGRAM: Program<Portable> =
+            Program::new(embed!("grouped-gemm" / "portable_gemm.cu"), HEADERS);
         &PROGRAM
     }
 
@@ -172,9 +178,13 @@ fn products() -> Vec<Product> {
 
     let fp8 = [[E4M3, E4M3], [E5M2, E4M3], [E4M3, E5M2], [E5M2, E5M2]];
     let fp8 = fp8.into_iter().flat_map(|[r, c]| [[r, c, F32], [r, c, F16], [r, c, BF16]]);
-    let dtypes: Vec<[DType; 3]> = fp8.chain([[F16, F16, F32], [F16; 3], [BF16, BF16, F32], [BF16; 3]]).collect();
-    let with_weights = [[Listed; 3], [Listed, Stacked, Listed], [Packed, Listed, Packed], [Packed, Stacked, Packed]];
-    let of_tokens = |tokens: Storage| [[Listed; 3], [Listed, Listed, Stacked], [tokens, tokens, Listed], [tokens, tokens, Stacked]];
+    let dtypes: Vec<[DType; 3]> =
+        fp8.chain([[F16, F16, F32], [F16; 3], [BF16, BF16, F32], [BF16; 3]]).collect();
+    let with_weights =
+        [[Listed; 3], [Listed, Stacked, Listed], [Packed, Listed, Packed], [Packed, Stacked, Packed]];
+    let of_tokens = |tokens: Storage| {
+        [[Listed; 3], [Listed, Listed, Stacked], [tokens, tokens, Listed], [tokens, tokens, Stacked]]
+    };
     let (storages, flags) = ([with_weights, of_tokens(Padded), of_tokens(Packed)].concat(), [true, false]);
     let mut all = variants!(Product {
         pass: &[Pass::Wgrad, Pass::Dgrad, Pass::Forward],
@@ -186,9 +196,17 @@ fn products() -> Vec<Product> {
         accumulate: &flags,
     });
     all.retain(|p| {
-        let storages = if p.pass == Pass::Wgrad { of_tokens(if p.is_fp8() { Padded } else { Packed }) } else { with_weights };
-        let epilogue = if p.pass == Pass::Forward { !(p.gelu && p.accumulate) } else { !p.gelu && p.bias.is_none() };
-        storages.contains(&p.storages) && epilogue && p.bias.is_none_or(|bias| bias == p.dtypes[2]) && (p.is_fp8() || !p.c_line_scales)
+        let storages = if p.pass == Pass::Wgrad {
+            of_tokens(if p.is_fp8() { Padded } else { Packed })
+        } else {
+            with_weights
+        };
+        let epilogue =
+            if p.pass == Pass::Forward { !(p.gelu && p.accumulate) } else { !p.gelu && p.bias.is_none() };
+        storages.contains(&p.storages)
+            && epilogue
+            && p.bias.is_none_or(|bias| bias == p.dtypes[2])
+            && (p.is_fp8() || !p.c_line_scales)
     });
     all
 }
@@ -200,7 +218,12 @@ pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
     let hopper = products.iter().flat_map(|&product| {
         [1, 64, 96, 1024].map(|tokens: usize| {
             let problem = Problem::new(product.pass, product.dtypes[0], 128, 128 * tokens, 4096, 4096);
-            Hopper::new(product, Config::choose(&problem, &Device::H100), product.suits_box_exit(), &Device::H100)
+            Hopper::new(
+                product,
+                Config::choose(&problem, &Device::H100),
+                product.suits_box_exit(),
+                &Device::H100,
+            )
         })
     });
     match arch {

@@ -26,11 +26,11 @@ mod nvfp4;
 pub mod reference;
 mod rht;
 
+use fusewire_core::embed;
 use fusewire_core::jit::{File, Unit};
 use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
 pub use fusewire_core::{Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling};
-use fusewire_core::embed;
 pub use fwht::{Fwht, FwhtOptions, HadamardMatrix};
 pub use nvfp4::{Amax, Nvfp4Cast};
 pub use rht::{DEFAULT_SIGNS, Rht};

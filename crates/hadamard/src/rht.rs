@@ -4,7 +4,9 @@ use bytemuck::{Pod, Zeroable};
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{Block, Call, Coverage, Kernel, Matrix, Program, TILE_THREADS, Tiling};
-use fusewire_core::{DType, Direction, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, ensure, variants};
+use fusewire_core::{
+    DType, Direction, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, ensure, variants,
+};
 
 /// Transformer Engine's signs. Bit `i` negates input `i` of every 16.
 pub const DEFAULT_SIGNS: u16 = 0xD7E8;
@@ -70,7 +72,12 @@ pub(crate) fn check(x: Shape, out: Shape, direction: Direction, inverse: bool) -
     }
     out.must_hold("out", &[x.dtype])?;
     let transformed = Rht::output_shape(out, direction);
-    ensure!(transformed == x, Shape, "out", "is {out}, whose {direction:?} transform is {transformed} and not {x}");
+    ensure!(
+        transformed == x,
+        Shape,
+        "out",
+        "is {out}, whose {direction:?} transform is {transformed} and not {x}"
+    );
     Ok(())
 }
 
@@ -95,10 +102,7 @@ impl Kernel for Config {
     type Params = Params;
 
     fn program() -> &'static Program<Self> {
-        static PROGRAM: Program<Config> = Program::new(
-            embed!("hadamard" / "rht.cu"),
-            crate::HEADERS,
-        );
+        static PROGRAM: Program<Config> = Program::new(embed!("hadamard" / "rht.cu"), crate::HEADERS);
         &PROGRAM
     }
 
@@ -119,5 +123,10 @@ impl Kernel for Config {
 
 pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
     let flags = [false, true];
-    coverage.select(variants!(Config { dtype: DType::WIDE, transposed: &flags, inverse: &flags, aligned: &flags }))
+    coverage.select(variants!(Config {
+        dtype: DType::WIDE,
+        transposed: &flags,
+        inverse: &flags,
+        aligned: &flags
+    }))
 }

@@ -35,15 +35,30 @@ pub fn pad_groups(
 
 /// Undoes [`pad_groups`]. `groups` and `multiple` are the ones that it was given, so `groups` describes `out`.
 /// Spare rows of `out` are left as they are.
-pub fn unpad_groups(stream: &CudaStream, x: Tensor<'_>, groups: &Groups, multiple: usize, out: TensorMut<'_>) -> Result<()> {
+pub fn unpad_groups(
+    stream: &CudaStream,
+    x: Tensor<'_>,
+    groups: &Groups,
+    multiple: usize,
+    out: TensorMut<'_>,
+) -> Result<()> {
     let capacity = check(out.shape(), groups.count(), multiple, ("x", x.shape()))?;
     let mut call = Call::new(stream)?;
-    let params = Params { groups: call.groups(groups, out.shape().rows)?, multiple: multiple as u32, ..Params::default() };
+    let params = Params {
+        groups: call.groups(groups, out.shape().rows)?,
+        multiple: multiple as u32,
+        ..Params::default()
+    };
     launch(call, Mode::UnpadGroups, x, out, capacity, params)
 }
 
 /// Returns the rows of the padded buffer that a routing can reach.
-pub(crate) fn check(packed: Shape, groups: usize, multiple: usize, (argument, padded): (&'static str, Shape)) -> Result<usize> {
+pub(crate) fn check(
+    packed: Shape,
+    groups: usize,
+    multiple: usize,
+    (argument, padded): (&'static str, Shape),
+) -> Result<usize> {
     padded.must_be(argument, Shape { rows: padded.rows, ..packed })?;
     let capacity = padded_capacity(packed.rows, groups, multiple)?;
     ensure!(
@@ -57,7 +72,14 @@ pub(crate) fn check(packed: Shape, groups: usize, multiple: usize, (argument, pa
     Ok(capacity)
 }
 
-fn launch<'a>(mut call: Call<'a>, mode: Mode, x: Tensor<'a>, out: TensorMut<'a>, capacity: usize, params: Params) -> Result<()> {
+fn launch<'a>(
+    mut call: Call<'a>,
+    mode: Mode,
+    x: Tensor<'a>,
+    out: TensorMut<'a>,
+    capacity: usize,
+    params: Params,
+) -> Result<()> {
     let (row_bytes, element_bits) = (x.shape().row_bytes(), x.shape().dtype.bits() as u32);
     let (source, target) = (call.read("x", x)?, call.write("out", out)?);
     let chunking = Chunking::widest([(&source, row_bytes), (&target, row_bytes)]);

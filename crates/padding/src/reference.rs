@@ -24,7 +24,12 @@ pub fn unpad(x: &HostTensor, out: &mut HostTensor) -> Result<()> {
 }
 
 /// [`pad_groups`](crate::pad_groups) on the CPU. It returns the padded sizes.
-pub fn pad_groups(x: &HostTensor, sizes: &[usize], multiple: usize, out: &mut HostTensor) -> Result<Vec<usize>> {
+pub fn pad_groups(
+    x: &HostTensor,
+    sizes: &[usize],
+    multiple: usize,
+    out: &mut HostTensor,
+) -> Result<Vec<usize>> {
     grouped::check(x.shape(), sizes.len(), multiple, ("out", out.shape()))?;
     let (mut padded_sizes, mut start) = (Vec::new(), 0);
     for rows in group_ranges(sizes, x.shape().rows)? {

@@ -43,7 +43,9 @@ pub(crate) fn check(resize: Resize, index: Option<usize>, x: Shape, out: Shape) 
     ensure!(out.cols == x.cols, Shape, "out", "{}", problem("columns are never padded"));
     match resize {
         Resize::Pad => ensure!(out.rows >= x.rows, Shape, "out", "{}", problem("padding cannot drop rows")),
-        Resize::Unpad => ensure!(out.rows <= x.rows, Shape, "out", "{}", problem("unpadding cannot add rows")),
+        Resize::Unpad => {
+            ensure!(out.rows <= x.rows, Shape, "out", "{}", problem("unpadding cannot add rows"))
+        }
     }
     Ok(())
 }
@@ -60,7 +62,12 @@ fn resize(stream: &CudaStream, resize: Resize, x: Tensor<'_>, out: TensorMut<'_>
     unsafe { call.launch(function, chunking.chunks(target.rows, shape.row_bytes()), &params) }
 }
 
-fn resize_list(stream: &CudaStream, resize: Resize, x: &List<Tensor<'_>>, out: &mut List<TensorMut<'_>>) -> Result<()> {
+fn resize_list(
+    stream: &CudaStream,
+    resize: Resize,
+    x: &List<Tensor<'_>>,
+    out: &mut List<TensorMut<'_>>,
+) -> Result<()> {
     let (count, outputs) = (x.items().len(), out.items().len());
     ensure!(outputs == count, Shape, "out", "has {outputs} tensors, but x has {count}");
     let dtype = x.items().first().map_or(DType::F32, |first| first.shape().dtype);

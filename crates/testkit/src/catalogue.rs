@@ -26,7 +26,8 @@ pub fn compile_catalogue(catalogue: impl Fn(Arch, Coverage) -> Vec<Unit>, tuned:
     let problem = |(arch, unit): &(Arch, Unit)| match nvrtc.compile(unit, *arch) {
         Err(error) => Some(format!("{arch}: {error}")),
         Ok(compiled) => {
-            let spills = tuned.contains(&unit.source.entry()) && !compiled.log.contains(" 0 bytes spill stores");
+            let spills =
+                tuned.contains(&unit.source.entry()) && !compiled.log.contains(" 0 bytes spill stores");
             let warns = ["warning", "Performance Loss"].iter().any(|note| compiled.log.contains(note));
             (spills || warns).then(|| format!("{arch}: {unit}\n{}", compiled.log))
         }

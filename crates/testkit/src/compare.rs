@@ -24,7 +24,11 @@ impl Judge for Verdict {
 }
 
 /// Requires `accept(row, col)` of every element whose bits differ, unless both are NaN. Returns how many those are.
-pub fn differences(got: &HostTensor, wanted: &HostTensor, accept: impl Fn(usize, usize) -> bool) -> Result<usize, String> {
+pub fn differences(
+    got: &HostTensor,
+    wanted: &HostTensor,
+    accept: impl Fn(usize, usize) -> bool,
+) -> Result<usize, String> {
     let shape = got.shape();
     if shape != wanted.shape() {
         return Err(format!("got {shape}, wanted {}", wanted.shape()));
@@ -34,7 +38,10 @@ pub fn differences(got: &HostTensor, wanted: &HostTensor, accept: impl Fn(usize,
         for col in (0..shape.cols).filter(|&col| got.code(row, col) != wanted.code(row, col)) {
             let (ours, theirs) = (got.get(row, col), wanted.get(row, col));
             if !(ours.is_nan() && theirs.is_nan() || accept(row, col)) {
-                return Err(format!("[{row}, {col}] of {shape} is {ours:e} ({:#x}), wanted {theirs:e}", got.code(row, col)));
+                return Err(format!(
+                    "[{row}, {col}] of {shape} is {ours:e} ({:#x}), wanted {theirs:e}",
+                    got.code(row, col)
+                ));
             }
             count += usize::from(ours != theirs && !ours.is_nan());
         }
@@ -58,9 +65,14 @@ pub fn same_quantized(got: &Quantized<HostTensor>, wanted: &Quantized<HostTensor
     for &direction in Direction::BOTH {
         let Some(wanted) = wanted.part(direction) else { continue };
         let got = got.part(direction).ok_or("a direction is missing")?;
-        let buffers = [("amax", got.amax.as_ref().zip(wanted.amax.as_ref())), ("scale", got.scale_inv.as_ref().zip(wanted.scale_inv.as_ref())), ("data", Some((&got.data, &wanted.data)))];
+        let buffers = [
+            ("amax", got.amax.as_ref().zip(wanted.amax.as_ref())),
+            ("scale", got.scale_inv.as_ref().zip(wanted.scale_inv.as_ref())),
+            ("data", Some((&got.data, &wanted.data))),
+        ];
         for (name, pair) in buffers {
-            pair.map_or(Ok(()), |(got, wanted)| same(got, wanted)).map_err(|difference| format!("{direction:?} {name} {difference}"))?;
+            pair.map_or(Ok(()), |(got, wanted)| same(got, wanted))
+                .map_err(|difference| format!("{direction:?} {name} {difference}"))?;
         }
     }
     Ok(())
@@ -75,7 +87,9 @@ pub fn step(dtype: DType, value: f32) -> f32 {
 /// Each value is within one step of the wanted one, or within 2^-20 of the amax. At most `share` of them differ.
 pub fn close(got: &HostTensor, wanted: &HostTensor, share: f64) -> Verdict {
     let (shape, floor) = (wanted.shape(), amax(wanted.values()) / (1 << 20) as f32);
-    let near = |row, col| (got.get(row, col) - wanted.get(row, col)).abs() <= step(shape.dtype, wanted.get(row, col)).max(floor);
+    let near = |row, col| {
+        (got.get(row, col) - wanted.get(row, col)).abs() <= step(shape.dtype, wanted.get(row, col)).max(floor)
+    };
     match differences(got, wanted, near)? {
         count if count as f64 <= (share * (shape.rows * shape.cols) as f64).ceil() => Ok(()),
         count => Err(format!("{count} values of {shape} differ")),
@@ -84,13 +98,24 @@ pub fn close(got: &HostTensor, wanted: &HostTensor, share: f64) -> Verdict {
 
 /// Within 1e-5, relative.
 pub fn close_scalar(got: f32, wanted: f32) -> Verdict {
-    if got == wanted || (got - wanted).abs() <= 1e-5 * wanted.abs() { Ok(()) } else { Err(format!("got {got}, wanted {wanted}")) }
+    if got == wanted || (got - wanted).abs() <= 1e-5 * wanted.abs() {
+        Ok(())
+    } else {
+        Err(format!("got {got}, wanted {wanted}"))
+    }
 }
 
 /// A value of `dtype` that is an F32 sum of `terms` terms, whose exact sum is `exact` and whose magnitudes add up to
 /// `magnitude`. Each addition may lose a last place, since tensor cores truncate. `extra` is a further error,
 /// relative to the magnitude.
-pub fn sum_within_bound(got: f32, dtype: DType, exact: f64, magnitude: f64, terms: usize, extra: f64) -> Verdict {
+pub fn sum_within_bound(
+    got: f32,
+    dtype: DType,
+    exact: f64,
+    magnitude: f64,
+    terms: usize,
+    extra: f64,
+) -> Verdict {
     let summing = ((terms + 1) as f64 * f64::from(f32::EPSILON) + extra) * magnitude;
     let bound = summing + f64::from(step(dtype, (exact.abs() + summing) as f32)) / 2.0;
     let right = (f64::from(got) - exact).abs() <= bound || got.is_nan() && exact.is_nan();
@@ -106,7 +131,8 @@ pub fn column_sums(got: &HostTensor, values: &HostTensor, sizes: &[usize], extra
     for (group, &rows) in sizes.iter().enumerate() {
         for col in 0..got.shape().cols {
             let column = (start..start + rows).map(|row| f64::from(values.get(row, col)));
-            let (exact, magnitude) = column.fold((0.0, 0.0), |(sum, size), value| (sum + value, size + value.abs()));
+            let (exact, magnitude) =
+                column.fold((0.0, 0.0), |(sum, size), value| (sum + value, size + value.abs()));
             sum_within_bound(got.get(group, col), got.shape().dtype, exact, magnitude, rows, extra)
                 .map_err(|difference| format!("dbias [{group}, {col}] {difference}"))?;
         }
@@ -119,7 +145,8 @@ pub fn column_sums(got: &HostTensor, values: &HostTensor, sizes: &[usize], extra
 #[track_caller]
 pub fn assert_refused<T: Debug>(result: Result<T, Error>, argument: &str, rule: Rule) {
     match result {
-        Err(Error::Invalid { argument: blamed, rule: broken, .. }) if (blamed, broken) == (argument, rule) => {}
+        Err(Error::Invalid { argument: blamed, rule: broken, .. })
+            if (blamed, broken) == (argument, rule) => {}
         other => panic!("wanted a {rule:?} error about {argument}, got {other:?}"),
     }
 }

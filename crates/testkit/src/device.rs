@@ -43,7 +43,8 @@ pub fn device_normal(stream: &Arc<CudaStream>, rows: usize, cols: usize) -> Resu
     static CALLS: AtomicUsize = AtomicUsize::new(0);
 
     let mut tensor = DeviceTensor::zeros(stream, Shape::new(DType::BF16, rows, cols))?;
-    let (before, after) = VALUES.bytes().split_at(2 * (CALLS.fetch_add(1, Ordering::Relaxed) * 1_000_003 % POOL));
+    let (before, after) =
+        VALUES.bytes().split_at(2 * (CALLS.fetch_add(1, Ordering::Relaxed) * 1_000_003 % POOL));
     let (mut bytes, mut filled) = (tensor.bytes_mut(), 0);
     for piece in [after, before] {
         let len = piece.len().min(bytes.len() - filled);
@@ -60,7 +61,12 @@ pub fn device_normal(stream: &Arc<CudaStream>, rows: usize, cols: usize) -> Resu
 }
 
 /// Copies a rectangle of a tensor to the host. It starts at a whole byte.
-pub fn download_block(stream: &Arc<CudaStream>, tensor: &DeviceTensor, rows: Range<usize>, cols: Range<usize>) -> Result<HostTensor> {
+pub fn download_block(
+    stream: &Arc<CudaStream>,
+    tensor: &DeviceTensor,
+    rows: Range<usize>,
+    cols: Range<usize>,
+) -> Result<HostTensor> {
     let whole = tensor.shape();
     assert!(rows.end <= whole.rows && cols.end <= whole.cols, "{rows:?} x {cols:?} is outside {whole}");
     let mut block = HostTensor::zeros(Shape::new(whole.dtype, rows.len(), cols.len()));

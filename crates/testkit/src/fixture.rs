@@ -13,7 +13,9 @@ impl Fixture {
     /// Reads it.
     pub fn load() -> Self {
         Self(match std::env::var_os("FUSEWIRE_GOLDEN") {
-            Some(path) => std::fs::read(&path).unwrap_or_else(|error| panic!("FUSEWIRE_GOLDEN={path:?}: {error}")).into(),
+            Some(path) => std::fs::read(&path)
+                .unwrap_or_else(|error| panic!("FUSEWIRE_GOLDEN={path:?}: {error}"))
+                .into(),
             None => include_bytes!("../fixtures/transformer-engine.safetensors")[..].into(),
         })
     }

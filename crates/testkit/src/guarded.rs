@@ -2,8 +2,12 @@
 
 use std::sync::Arc;
 
-use fusewire_core::cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
-use fusewire_core::{Buffer, BufferMut, Direction, HostTensor, Layout, Quantized, Shape, Shaped, Tensor, TensorMut};
+use fusewire_core::cudarc::driver::{
+    CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop,
+};
+use fusewire_core::{
+    Buffer, BufferMut, Direction, HostTensor, Layout, Quantized, Shape, Shaped, Tensor, TensorMut,
+};
 
 use crate::data::{POISON, poison};
 
@@ -140,7 +144,12 @@ impl GuardedQuantized {
             let Some(part) = host.part(direction) else { continue };
             directions.push(direction);
             buffers.push(Guarded::new(stream, &part.data, placement));
-            buffers.extend(part.scale_inv.iter().chain(&part.amax).map(|small| Guarded::new(stream, small, Placement::Dense)));
+            buffers.extend(
+                part.scale_inv
+                    .iter()
+                    .chain(&part.amax)
+                    .map(|small| Guarded::new(stream, small, Placement::Dense)),
+            );
         }
         Self { layout: host.layout(), directions, buffers }
     }
@@ -161,6 +170,10 @@ impl GuardedQuantized {
     }
 }
 
-fn assemble<T: Shaped>(layout: Layout, directions: &[Direction], mut buffers: impl Iterator<Item = T>) -> Quantized<T> {
+fn assemble<T: Shaped>(
+    layout: Layout,
+    directions: &[Direction],
+    mut buffers: impl Iterator<Item = T>,
+) -> Quantized<T> {
     Quantized::from_fn(layout, directions, |_| Ok(buffers.next().unwrap())).unwrap()
 }

@@ -4,8 +4,8 @@ use bytemuck::Zeroable;
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::kernel::{Call, Matrix, Tiling};
 use fusewire_core::{
-    Buffer, BufferMut, DType, Direction, Grouping, Groups, List, Quantized, Result, Shape, Shaped, Tensor, TensorMut,
-    ensure,
+    Buffer, BufferMut, DType, Direction, Grouping, Groups, List, Quantized, Result, Shape, Shaped, Tensor,
+    TensorMut, ensure,
 };
 
 use crate::Nonlinearity;
@@ -148,14 +148,18 @@ impl<'a> Cast<'a> {
             x: call.read("x", x)?,
             dy: fused.dy.map_or(Ok(Matrix::default()), |dy| call.read("dy", dy))?,
             out: call.write_quantized("out", out)?,
-            gather: fused.gather.map_or(Ok(0), |rows| call.read_buffer("gather", rows, layout.shape().rows))?,
+            gather: fused
+                .gather
+                .map_or(Ok(0), |rows| call.read_buffer("gather", rows, layout.shape().rows))?,
             ..Params::zeroed()
         };
         if let Some(Nonlinearity::ClampedSwiglu(clamp)) = fused.nonlinearity {
             params.clamp = clamp;
         }
         // Each half of a gated input must have whole lines of its own, and then it is as wide as the output or `dy`.
-        config.aligned = params.x.has_whole_lines() && params.dy.has_whole_lines() && layout.shape().cols.is_multiple_of(8);
+        config.aligned = params.x.has_whole_lines()
+            && params.dy.has_whole_lines()
+            && layout.shape().cols.is_multiple_of(8);
         let finish = fused.dbias.map(|dbias| dbias.bind(&mut call, &mut params, scales.noop)).transpose()?;
         // SAFETY: the inputs were checked against the layout, which the output and the tiling follow.
         unsafe {
@@ -171,7 +175,12 @@ impl Fused<'_> {
         let activated = self.nonlinearity.map_or(Ok(x), |f| f.output_shape(x))?;
         self.dy.map_or(Ok(()), |dy| dy.shape().must_be("dy", activated))?;
         let gathers = self.gather.is_some();
-        ensure!(!gathers || self.groups.is_some(), Value, "gather", "needs groups, whose flag reports a bad index");
+        ensure!(
+            !gathers || self.groups.is_some(),
+            Value,
+            "gather",
+            "needs groups, whose flag reports a bad index"
+        );
         let values = if self.dy.is_some() { x } else { activated };
         out.must_be("out", Shape::new(out.dtype, if gathers { out.rows } else { x.rows }, values.cols))
     }
@@ -191,9 +200,22 @@ impl<'a> Cast<'a, &'a List<Tensor<'a>>> {
         for (index, (x, out)) in self.x.items().iter().zip(out.items()).enumerate() {
             let (x, layout) = (x.shape(), out.layout());
             let own = config(x.dtype, out, Source::List);
-            let fits = layout.shape() == Shape { dtype: layout.shape().dtype, ..x } && layout.grouping() == Grouping::Whole;
-            ensure!(fits, Shape, "out", "tensor {index} is {}, {:?}, but x is {x}, Whole", layout.shape(), layout.grouping());
-            ensure!(own == *shared.get_or_insert(own), Value, "out", "tensor {index} differs from the first in types, scaling or directions");
+            let fits = layout.shape() == Shape { dtype: layout.shape().dtype, ..x }
+                && layout.grouping() == Grouping::Whole;
+            ensure!(
+                fits,
+                Shape,
+                "out",
+                "tensor {index} is {}, {:?}, but x is {x}, Whole",
+                layout.shape(),
+                layout.grouping()
+            );
+            ensure!(
+                own == *shared.get_or_insert(own),
+                Value,
+                "out",
+                "tensor {index} differs from the first in types, scaling or directions"
+            );
             blocks += Tiling::whole(x.rows, x.cols).blocks();
         }
         let Some(config) = shared else { return Ok(()) };

@@ -2,7 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::jit::Unit;
-use fusewire_core::kernel::{Block, Coverage, Kernel, Matrix, Program, QuantizedRecord, TILE_THREADS, Tiling};
+use fusewire_core::kernel::{
+    Block, Coverage, Kernel, Matrix, Program, QuantizedRecord, TILE_THREADS, Tiling,
+};
 use fusewire_core::reference::ScaleRule;
 use fusewire_core::{Activation, DType, Scaling, constants, embed, variants};
 
@@ -98,16 +100,19 @@ impl Config {
         let patch = |dtype: DType| 2 * dtype.bits();
         let (_, _, loads) = self.fusion.describe();
         // Unaligned elements arrive in a register each, and are packed after that.
-        let loaded = loads * patch(if self.aligned { self.input } else { DType::F32 }) + if self.aligned { 0 } else { 8 };
+        let loaded = loads * patch(if self.aligned { self.input } else { DType::F32 })
+            + if self.aligned { 0 } else { 8 };
         // Values wait for their block's scale, while a given scale lets them go as they come.
         let held = match (self.scaling, self.fusion) {
-            (Scaling::PerTensor, _) => patch(self.output) + if self.output.bits() > 8 || self.dbias { 32 } else { 0 },
+            (Scaling::PerTensor, _) => {
+                patch(self.output) + if self.output.bits() > 8 || self.dbias { 32 } else { 0 }
+            }
             (Scaling::Block128x128, Fusion::None) if !self.dbias => patch(self.input),
             (_, Fusion::None) => patch(self.input) + 16,
             _ => patch(DType::F32) + 16,
         };
         let rest = if self.source == Source::Equal { 20 } else { 36 };
-        fusewire_core::kernel::tune("RESIDENT", (REGISTERS / (loaded.max(held) + rest)).max(1) as u32) as usize
+        (REGISTERS / (loaded.max(held) + rest)).max(1)
     }
 }
 
@@ -117,7 +122,11 @@ impl Kernel for Config {
     fn program() -> &'static Program<Self> {
         static PROGRAM: Program<Config> = Program::new(
             embed!("transpose" / "cast.cu"),
-            &[embed!("transpose" / "params.cuh"), embed!("transpose" / "fusion.cuh"), embed!("transpose" / "quantize.cuh")],
+            &[
+                embed!("transpose" / "params.cuh"),
+                embed!("transpose" / "fusion.cuh"),
+                embed!("transpose" / "quantize.cuh"),
+            ],
         );
         &PROGRAM
     }
@@ -134,7 +143,6 @@ impl Kernel for Config {
             COLUMNWISE = self.columnwise,
             DBIAS = self.dbias,
             SOURCE = format!("Source::{:?}", self.source),
-            PREFETCH = fusewire_core::kernel::tune("PREFETCH", 0),
             ALIGNED = self.aligned,
             RESIDENT = self.resident_blocks(),
         )

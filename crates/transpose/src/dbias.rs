@@ -30,12 +30,24 @@ pub(crate) struct Dbias<'a> {
 
 impl<'a> Dbias<'a> {
     /// Points `cast`, whose tiling is set, at the workspace. Returns the launch that finishes its partial sums.
-    pub fn bind(self, call: &mut Call<'a>, cast: &mut Params, noop: Option<Buffer<'a, f32>>) -> Result<ColumnSums> {
+    pub fn bind(
+        self,
+        call: &mut Call<'a>,
+        cast: &mut Params,
+        noop: Option<Buffer<'a, f32>>,
+    ) -> Result<ColumnSums> {
         let Tiling { groups, row_tiles, cols, .. } = cast.tiling;
         cast.partial_sums = call.write_buffer("workspace", self.workspace, len(&cast.tiling))?;
         let sums = Matrix { address: cast.partial_sums, pitch: 4 * u64::from(cols), rows: row_tiles, cols };
-        let summands = if groups.offsets == 0 { Summands::Equal(sums) } else { Summands::RoutedTiles(sums, groups) };
+        let summands =
+            if groups.offsets == 0 { Summands::Equal(sums) } else { Summands::RoutedTiles(sums, groups) };
         let noop = noop.map_or(Ok(0), |flag| call.read_buffer("noop", flag, 1))?;
-        ColumnSums::new(call, summands, Shape::new(DType::F32, groups.count as usize, cols as usize), self.out, noop)
+        ColumnSums::new(
+            call,
+            summands,
+            Shape::new(DType::F32, groups.count as usize, cols as usize),
+            self.out,
+            noop,
+        )
     }
 }

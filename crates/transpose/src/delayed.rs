@@ -35,7 +35,12 @@ impl DelayedScaling {
     }
 
     /// Enqueues the update. A tensor whose amax is zero or not finite keeps its scale.
-    pub fn run<'a>(self, stream: &'a CudaStream, history: TensorMut<'a>, scale: impl Into<BufferMut<'a, f32>>) -> Result<()> {
+    pub fn run<'a>(
+        self,
+        stream: &'a CudaStream,
+        history: TensorMut<'a>,
+        scale: impl Into<BufferMut<'a, f32>>,
+    ) -> Result<()> {
         self.launch(stream, None, history, scale.into())
     }
 

@@ -41,7 +41,9 @@ pub use delayed::DelayedScaling;
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
-pub use fusewire_core::{Activation, Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling};
+pub use fusewire_core::{
+    Activation, Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling,
+};
 pub use nonlinearity::{Clamp, Nonlinearity};
 pub use swap::swap_leading;
 pub use transpose::Transpose;

@@ -55,7 +55,12 @@ impl Nonlinearity {
     pub fn output_shape(self, x: Shape) -> Result<Shape> {
         if let Self::ClampedSwiglu(clamp @ Clamp { limit, alpha, offset }) = self {
             let valid = limit > 0.0 && alpha.is_finite() && offset.is_finite();
-            ensure!(valid, Value, "clamp", "is {clamp:?}, but the limit must be positive and the others finite");
+            ensure!(
+                valid,
+                Value,
+                "clamp",
+                "is {clamp:?}, but the limit must be positive and the others finite"
+            );
         }
         if let Self::Plain(_) = self {
             return Ok(x);

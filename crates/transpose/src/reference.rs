@@ -4,8 +4,8 @@
 //! [`amax`], [`dbias`] and [`Quantize`].
 
 use fusewire_core::kernel::group_ranges;
-pub use fusewire_core::reference::{dequantize, dequantize_as_stored};
 use fusewire_core::reference::{self as rules, swish};
+pub use fusewire_core::reference::{dequantize, dequantize_as_stored};
 use fusewire_core::{DType, Direction, HostTensor, Quantized, Result, Scaling, Shape, Shaped, ensure};
 
 use crate::{Clamp, DelayedScaling, Nonlinearity, scale, swap, transpose};
@@ -66,7 +66,11 @@ pub fn forward(nonlinearity: impl Into<Nonlinearity>, x: &HostTensor) -> Result<
 }
 
 /// The gradient of `x` in F32, given the gradient `dy` of `nonlinearity(x)`.
-pub fn backward(nonlinearity: impl Into<Nonlinearity>, x: &HostTensor, dy: &HostTensor) -> Result<HostTensor> {
+pub fn backward(
+    nonlinearity: impl Into<Nonlinearity>,
+    x: &HostTensor,
+    dy: &HostTensor,
+) -> Result<HostTensor> {
     let (nonlinearity, units) = (nonlinearity.into(), dy.shape().cols);
     dy.shape().must_be("dy", nonlinearity.output_shape(x.shape())?)?;
     Ok(HostTensor::from_fn(Shape { dtype: DType::F32, ..x.shape() }, |row, col| {
@@ -105,7 +109,15 @@ pub struct Quantize<'a> {
 impl<'a> Quantize<'a> {
     /// Quantizes `values`, which were computed from a tensor of type `input`.
     pub fn new(values: &'a HostTensor, input: DType) -> Self {
-        Self { values, input, sizes: None, scale: None, scale_is_amax: false, epsilon: 0.0, power_of_two: None }
+        Self {
+            values,
+            input,
+            sizes: None,
+            scale: None,
+            scale_is_amax: false,
+            epsilon: 0.0,
+            power_of_two: None,
+        }
     }
 
     /// The rows of each group of a routed output.
@@ -179,7 +191,12 @@ impl<'a> Quantize<'a> {
 }
 
 /// [`DelayedScaling`] on the CPU. With `reduced`, it is [`run_reduced`](DelayedScaling::run_reduced).
-pub fn update_scales(recipe: DelayedScaling, reduced: Option<&[f32]>, history: &mut HostTensor, scale: &mut [f32]) -> Result<()> {
+pub fn update_scales(
+    recipe: DelayedScaling,
+    reduced: Option<&[f32]>,
+    history: &mut HostTensor,
+    scale: &mut [f32],
+) -> Result<()> {
     let (top, Shape { rows, cols, .. }) = (recipe.top(history.shape())?, history.shape());
     for (argument, len) in [("scale", scale.len()), ("reduced", reduced.map_or(cols, <[f32]>::len))] {
         ensure!(len >= cols, Shape, argument, "has {len} elements, but needs {cols}");

@@ -40,14 +40,21 @@ impl<'a> ScaleOptions<'a> {
     ///
     /// # Safety
     /// The rest of `params` must be bound to `call`, and suit `config` and `blocks`.
-    pub unsafe fn launch(self, call: &mut Call<'a>, config: Config, blocks: u64, mut params: Params) -> Result<()> {
+    pub unsafe fn launch(
+        self,
+        call: &mut Call<'a>,
+        config: Config,
+        blocks: u64,
+        mut params: Params,
+    ) -> Result<()> {
         self.check(&config)?;
         let count = params.tiling.groups.count as usize;
         let is_current = matches!(self.source, ScaleSource::Current(_));
         params.rule = rule(config.scaling, self.epsilon, self.power_of_two)?;
         params.noop = self.noop.map_or(Ok(0), |flag| call.read_buffer("noop", flag, 1))?;
         params.amax = self.amax.map_or(Ok(0), |amax| call.write_buffer("amax", amax, count))?;
-        params.scale_is_amax = matches!(self.source, ScaleSource::FromAmax(_) | ScaleSource::Current(_)).into();
+        params.scale_is_amax =
+            matches!(self.source, ScaleSource::FromAmax(_) | ScaleSource::Current(_)).into();
         params.scale = match self.source {
             ScaleSource::One => 0,
             ScaleSource::Given(scale) => call.read_buffer("scale", scale, count)?,
@@ -64,10 +71,19 @@ impl<'a> ScaleOptions<'a> {
         // SAFETY: scales and amaxes have an entry for each group, and the caller vouches for the rest.
         unsafe {
             if let Some(clear) = clear {
-                call.clear(clear, [if is_current { params.scale } else { params.amax }, 0], count, params.noop)?;
+                call.clear(
+                    clear,
+                    [if is_current { params.scale } else { params.amax }, 0],
+                    count,
+                    params.noop,
+                )?;
             }
             if let Some(measure) = measure {
-                call.launch(measure, blocks, &Params { amax: params.scale, scale: 0, scale_is_amax: 0, ..params })?;
+                call.launch(
+                    measure,
+                    blocks,
+                    &Params { amax: params.scale, scale: 0, scale_is_amax: 0, ..params },
+                )?;
             }
             call.launch(cast, blocks, &params)
         }
@@ -76,14 +92,34 @@ impl<'a> ScaleOptions<'a> {
     fn check(&self, config: &Config) -> Result<()> {
         let (scaling, output) = (config.scaling, config.output);
         if scaling != Scaling::PerTensor {
-            ensure!(matches!(self.source, ScaleSource::One), Value, "scale", "is set, but {scaling:?} finds its own");
-            ensure!(self.amax.is_none(), Value, "amax", "is set, but {scaling:?} has no amax for the whole tensor");
+            ensure!(
+                matches!(self.source, ScaleSource::One),
+                Value,
+                "scale",
+                "is set, but {scaling:?} finds its own"
+            );
+            ensure!(
+                self.amax.is_none(),
+                Value,
+                "amax",
+                "is set, but {scaling:?} has no amax for the whole tensor"
+            );
         }
         if let ScaleSource::FromAmax(_) | ScaleSource::Current(_) = self.source {
-            ensure!(DType::FP8.contains(&output), DType, "out", "is {output}, but a scale from an amax needs FP8");
+            ensure!(
+                DType::FP8.contains(&output),
+                DType,
+                "out",
+                "is {output}, but a scale from an amax needs FP8"
+            );
         }
         let is_current = matches!(self.source, ScaleSource::Current(_));
-        ensure!(!is_current || self.amax.is_none(), Value, "amax", "is set twice: current scaling writes it too");
+        ensure!(
+            !is_current || self.amax.is_none(),
+            Value,
+            "amax",
+            "is set twice: current scaling writes it too"
+        );
         let writes = config.rowwise || config.columnwise || config.dbias || self.amax.is_some();
         ensure!(writes, Value, "out", "has neither direction, and no amax or dbias is asked for");
         Ok(())

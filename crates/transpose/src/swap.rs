@@ -20,7 +20,12 @@ pub fn swap_leading(stream: &CudaStream, x: Tensor<'_>, outer: usize, out: Tenso
 
 /// Returns the inner dimension.
 pub(crate) fn check(x: Shape, outer: usize, out: Shape) -> Result<usize> {
-    ensure!(x.rows.is_multiple_of(outer), Shape, "outer", "is {outer}, which does not divide the rows of {x}");
+    ensure!(
+        x.rows.is_multiple_of(outer),
+        Shape,
+        "outer",
+        "is {outer}, which does not divide the rows of {x}"
+    );
     out.must_be("out", x)?;
     Ok(x.rows.checked_div(outer).unwrap_or(0))
 }

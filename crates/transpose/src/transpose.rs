@@ -3,7 +3,9 @@
 use bytemuck::Zeroable;
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::kernel::{Call, Tiling};
-use fusewire_core::{Buffer, BufferMut, DType, Direction, Result, Scaling, Shape, Shaped, Tensor, TensorMut, ensure};
+use fusewire_core::{
+    Buffer, BufferMut, DType, Direction, Result, Scaling, Shape, Shaped, Tensor, TensorMut, ensure,
+};
 
 use crate::config::{Config, Fusion, Params, Source};
 use crate::dbias::Dbias;
@@ -49,7 +51,11 @@ impl<'a> Transpose<'a> {
             shape.must_hold("x", DType::FP8)?;
         }
         let mut call = Call::new(stream)?;
-        let mut params = Params { tiling: Tiling::whole(shape.rows, shape.cols), x: call.read("x", self.x)?, ..Params::zeroed() };
+        let mut params = Params {
+            tiling: Tiling::whole(shape.rows, shape.cols),
+            x: call.read("x", self.x)?,
+            ..Params::zeroed()
+        };
         params.out.sides[Direction::Columnwise as usize].data = call.write("out", out)?;
         // Only the width matters where nothing is decoded.
         let dtype = match shape.dtype.bits() {
@@ -69,7 +75,8 @@ impl<'a> Transpose<'a> {
             source: Source::Equal,
             aligned: params.x.has_whole_lines(),
         };
-        let finish = self.dbias.map(|dbias| dbias.bind(&mut call, &mut params, self.options.noop)).transpose()?;
+        let finish =
+            self.dbias.map(|dbias| dbias.bind(&mut call, &mut params, self.options.noop)).transpose()?;
         // SAFETY: the tiling is that of `x`, and `out` has its transposed shape.
         unsafe {
             self.options.launch(&mut call, config, params.tiling.blocks(), params)?;

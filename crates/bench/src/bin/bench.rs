@@ -5,10 +5,10 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
+use fusewire_bench::host;
 use fusewire_bench::jobs::{self, Stream};
 use fusewire_bench::timing::{self, Rotation};
 use fusewire_bench::workloads::{self, Workload};
-use fusewire_bench::host;
 use serde_json::{Value, json};
 
 /// Times Fusewire's kernels and checks their results.
@@ -70,7 +70,9 @@ fn main() -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let mut workloads = workloads::load(workloads.as_deref())?;
-    workloads.retain(|workload| name_parts.is_empty() || name_parts.iter().any(|part| workload.name.contains(part)));
+    workloads.retain(|workload| {
+        name_parts.is_empty() || name_parts.iter().any(|part| workload.name.contains(part))
+    });
     ensure!(!workloads.is_empty(), "no workload has a name with any of {name_parts:?}");
 
     let (stream, mut status) = (timing::stream()?, ExitCode::SUCCESS);

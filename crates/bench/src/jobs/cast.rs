@@ -39,7 +39,8 @@ pub struct FusedCast {
 
 pub(super) fn build(stream: &Stream, workload: &Workload) -> Result<Box<dyn Job>> {
     let (op, cols) = (workload.op.as_str(), workload.number("cols")?);
-    let sizes = (op == "pad_then_block_1x128").then(|| workload.sizes().map(<[usize]>::to_vec)).transpose()?;
+    let sizes =
+        (op == "pad_then_block_1x128").then(|| workload.sizes().map(<[usize]>::to_vec)).transpose()?;
     let rows = sizes.as_ref().map_or_else(|| workload.number("rows"), |sizes| Ok(sizes.iter().sum()))?;
     let (nonlinearity, x_cols, scaling) = match op {
         "dbias_dgelu" => (Some(Nonlinearity::Plain(Activation::Gelu)), cols, Scaling::PerTensor),
@@ -49,7 +50,8 @@ pub(super) fn build(stream: &Stream, workload: &Workload) -> Result<Box<dyn Job>
         _ => (None, cols, Scaling::PerTensor),
     };
     let backward = nonlinearity.map(|f| normal(stream, rows, cols).map(|dy| (f, dy))).transpose()?;
-    let options = Options { sizes, backward, dbias: op.starts_with("dbias"), current: op == "current_scaling" };
+    let options =
+        Options { sizes, backward, dbias: op.starts_with("dbias"), current: op == "current_scaling" };
     Ok(Box::new(FusedCast::new(stream, normal(stream, rows, x_cols)?, scaling, options)?))
 }
 
@@ -70,22 +72,41 @@ impl FusedCast {
         })
     }
 
-    fn values(&self, stream: &Stream, rows: std::ops::Range<usize>, cols: std::ops::Range<usize>) -> Result<HostTensor> {
+    fn values(
+        &self,
+        stream: &Stream,
+        rows: std::ops::Range<usize>,
+        cols: std::ops::Range<usize>,
+    ) -> Result<HostTensor> {
         let x = download_block(stream, &self.x, rows.clone(), cols.clone())?;
         let Some((f, dy)) = &self.options.backward else { return Ok(x) };
-        Ok(reference::backward(*f, &x, &download_block(stream, dy, rows, cols.start..cols.end.min(dy.shape().cols))?)?)
+        Ok(reference::backward(
+            *f,
+            &x,
+            &download_block(stream, dy, rows, cols.start..cols.end.min(dy.shape().cols))?,
+        )?)
     }
 
     /// Holds the amaxes against every value, and the bias gradient against the last columns. Returns the amaxes.
     fn check_reductions(&self, stream: &Stream, sizes: &[usize]) -> Result<Vec<f32>> {
         let (Shape { rows, cols, .. }, amax) = (self.x.shape(), stream.clone_dtoh(&self.amax)?);
         if self.out.layout().scaling() == Scaling::PerTensor {
-            let of_band = |band: &Band| Ok((band.group, reference::amax(&self.values(stream, band.rows.clone(), 0..cols)?, &[band.rows.len()])?[0]));
+            let of_band = |band: &Band| {
+                Ok((
+                    band.group,
+                    reference::amax(&self.values(stream, band.rows.clone(), 0..cols)?, &[band.rows.len()])?
+                        [0],
+                ))
+            };
             let mut wanted = vec![0.0f32; sizes.len()];
-            for (group, amax) in bands(sizes).par_iter().map(of_band).collect::<Result<Vec<(usize, f32)>>>()? {
+            for (group, amax) in
+                bands(sizes).par_iter().map(of_band).collect::<Result<Vec<(usize, f32)>>>()?
+            {
                 wanted[group] = wanted[group].max(amax);
             }
-            amax.iter().zip(wanted).try_for_each(|(&got, wanted)| judged(compare::close_scalar(got, wanted), "amax"))?;
+            amax.iter()
+                .zip(wanted)
+                .try_for_each(|(&got, wanted)| judged(compare::close_scalar(got, wanted), "amax"))?;
         }
         if self.options.dbias {
             let last = cols.saturating_sub(160)..cols;
@@ -99,7 +120,9 @@ impl FusedCast {
 impl Job for FusedCast {
     fn launch(&mut self, stream: &Stream) -> fusewire_transpose::Result<()> {
         let mut cast = match self.out.layout().scaling() {
-            Scaling::PerTensor if self.options.current => Cast::new(self.x.view()).current_scaling(&mut self.amax),
+            Scaling::PerTensor if self.options.current => {
+                Cast::new(self.x.view()).current_scaling(&mut self.amax)
+            }
             Scaling::PerTensor => Cast::new(self.x.view()).scale(&self.scale).merge_amax(&mut self.amax),
             _ => Cast::new(self.x.view()).power_of_two(true),
         };
@@ -122,23 +145,50 @@ impl Job for FusedCast {
             let band = &bands[index];
             let values = self.values(stream, band.rows.clone(), 0..self.x.shape().cols)?;
             let quantize = reference::Quantize::new(&values, DType::BF16);
-            let quantize = if self.options.current { quantize.scale_from_amax(&amax[band.group..]) } else { quantize.scale(&[SCALE]) };
+            let quantize = if self.options.current {
+                quantize.scale_from_amax(&amax[band.group..])
+            } else {
+                quantize.scale(&[SCALE])
+            };
             check_band(stream, &self.out, band, quantize, self.options.backward.is_some())
         })
     }
 }
 
 /// Holds a band of `out` against the reference's cast of that band alone.
-fn check_band(stream: &Stream, out: &Quantized<DeviceTensor>, band: &Band, quantize: reference::Quantize<'_>, smooth: bool) -> Result<()> {
+fn check_band(
+    stream: &Stream,
+    out: &Quantized<DeviceTensor>,
+    band: &Band,
+    quantize: reference::Quantize<'_>,
+    smooth: bool,
+) -> Result<()> {
     let (layout, rows) = (out.layout(), band.rows.len());
-    let mut wanted = Quantized::from_fn(Layout::new(Shape { rows, ..layout.shape() }, layout.scaling())?, Direction::BOTH, |shape| Ok(HostTensor::zeros(shape)))?;
+    let mut wanted = Quantized::from_fn(
+        Layout::new(Shape { rows, ..layout.shape() }, layout.scaling())?,
+        Direction::BOTH,
+        |shape| Ok(HostTensor::zeros(shape)),
+    )?;
     quantize.run(&mut wanted)?;
     for &direction in Direction::BOTH {
         let (got, wanted) = (out.required("out", direction)?, wanted.required("out", direction)?);
         let (tile, rowwise) = (band.padded_start / 128, direction == Direction::Rowwise);
-        let at = |tensor: &DeviceTensor, (row, col): (usize, usize), like: Shape| download_block(stream, tensor, row..row + like.rows, col..col + like.cols);
-        let data = at(&got.data, if rowwise { (band.rows.start, 0) } else { (0, band.padded_start) }, wanted.data.shape())?;
-        judged(if smooth { compare::close(&data, &wanted.data, 0.001) } else { compare::same(&data, &wanted.data) }, (direction, band))?;
+        let at = |tensor: &DeviceTensor, (row, col): (usize, usize), like: Shape| {
+            download_block(stream, tensor, row..row + like.rows, col..col + like.cols)
+        };
+        let data = at(
+            &got.data,
+            if rowwise { (band.rows.start, 0) } else { (0, band.padded_start) },
+            wanted.data.shape(),
+        )?;
+        judged(
+            if smooth {
+                compare::close(&data, &wanted.data, 0.001)
+            } else {
+                compare::same(&data, &wanted.data)
+            },
+            (direction, band),
+        )?;
 
         let (Some(got), Some(wanted)) = (&got.scale_inv, &wanted.scale_inv) else { continue };
         let (origin, used_cols) = match (layout.scaling(), rowwise) {
@@ -170,7 +220,9 @@ pub(super) fn build_list(stream: &Stream, workload: &Workload) -> Result<Box<dyn
     };
     let tensors: Vec<(Input, Quantized<DeviceTensor>)> = sizes.iter().map(pair).collect::<Result<_>>()?;
     // SAFETY: the job owns the tensors for as long as the lists, and stays on this stream.
-    let views = tensors.iter().map(|(x, out)| unsafe { Ok((detached(stream, x)?, out.try_map(|t| detached_mut(stream, t))?)) });
+    let views = tensors
+        .iter()
+        .map(|(x, out)| unsafe { Ok((detached(stream, x)?, out.try_map(|t| detached_mut(stream, t))?)) });
     let (x, out): (Vec<Tensor<'_>>, Vec<Quantized<TensorMut<'_>>>) = views.collect::<Result<_>>()?;
     let (scale, amax) = (stream.clone_htod(&vec![SCALE; sizes.len()])?, stream.alloc_zeros(sizes.len())?);
     Ok(Box::new(ListCast { x: List::new(stream, x)?, out: List::new(stream, out)?, scale, amax, tensors }))
@@ -186,10 +238,19 @@ impl Job for ListCast {
         sample(self.tensors.len(), 16).into_par_iter().try_for_each(|index| {
             let (x, out) = &self.tensors[index];
             let rows = x.shape().rows;
-            judged(compare::close_scalar(amax[index], reference::amax(&x.download(stream)?, &[rows])?[0]), ("amax", index))?;
+            judged(
+                compare::close_scalar(amax[index], reference::amax(&x.download(stream)?, &[rows])?[0]),
+                ("amax", index),
+            )?;
             let Some(band) = bands(&[rows]).pop() else { return Ok(()) };
             let values = rows_of(stream, x, band.rows.clone())?;
-            check_band(stream, out, &band, reference::Quantize::new(&values, DType::BF16).scale(&[SCALE]), false)
+            check_band(
+                stream,
+                out,
+                &band,
+                reference::Quantize::new(&values, DType::BF16).scale(&[SCALE]),
+                false,
+            )
         })
     }
 }

@@ -57,10 +57,16 @@ impl Gemm {
             Pass::Wgrad => device_normal(stream, count * first.cols, second.cols)?,
         };
         let quantize = |index: usize| -> Result<Quantized<DeviceTensor>> {
-            let (cast, shape) = (Cast::new(inputs[index].view()).power_of_two(false), Shape { dtype: DType::E4M3, ..inputs[index].shape() });
+            let (cast, shape) = (
+                Cast::new(inputs[index].view()).power_of_two(false),
+                Shape { dtype: DType::E4M3, ..inputs[index].shape() },
+            );
             let (cast, layout) = match index == 1 && pass != Pass::Wgrad {
                 true => (cast, Layout::grouped(shape, Scaling::Block128x128, Grouping::Stacked(count))?),
-                false => (cast.groups(&groups), Layout::grouped(shape, Scaling::Block1x128, Grouping::Routed(count))?),
+                false => (
+                    cast.groups(&groups),
+                    Layout::grouped(shape, Scaling::Block1x128, Grouping::Routed(count))?,
+                ),
             };
             let mut out = Quantized::zeros(stream, layout, &[directions(pass)[index]])?;
             cast.run(stream, out.view_mut())?;
@@ -71,30 +77,60 @@ impl Gemm {
     }
 
     /// The values that an FP8 input stands for.
-    fn dequantized(&self, stream: &Stream, x: &Quantized<DeviceTensor>, direction: Direction) -> Result<Input> {
+    fn dequantized(
+        &self,
+        stream: &Stream,
+        x: &Quantized<DeviceTensor>,
+        direction: Direction,
+    ) -> Result<Input> {
         let mut values = DeviceTensor::zeros(stream, Shape { dtype: DType::F32, ..x.layout().shape() })?;
         let dequantize = Dequantize::new(x.view(), direction);
         let is_routed = matches!(x.layout().grouping(), Grouping::Routed(_));
-        if is_routed { dequantize.groups(&self.groups) } else { dequantize }.run(stream, values.view_mut())?;
+        if is_routed { dequantize.groups(&self.groups) } else { dequantize }
+            .run(stream, values.view_mut())?;
         Ok(values.into())
     }
 
     /// Checks a rectangle of one group's output.
-    fn check_block(&self, stream: &Stream, [r, c]: &[Input; 2], group: usize, tokens: &Range<usize>, rows: Range<usize>, cols: Range<usize>) -> Result<()> {
+    fn check_block(
+        &self,
+        stream: &Stream,
+        [r, c]: &[Input; 2],
+        group: usize,
+        tokens: &Range<usize>,
+        rows: Range<usize>,
+        cols: Range<usize>,
+    ) -> Result<()> {
         let block = |tensor: &DeviceTensor, start: usize, rows: &Range<usize>, cols: &Range<usize>| {
             download_block(stream, tensor, start + rows.start..start + rows.end, cols.clone())
         };
         let depth = 0..r.shape().cols;
         let (first, second, out_start) = match self.pass {
-            Pass::Forward => (block(r, tokens.start, &rows, &depth)?, block(c, group * self.out.shape().cols, &cols, &depth)?, tokens.start),
-            Pass::Dgrad => (block(r, tokens.start, &rows, &depth)?, block(c, group * depth.end, &depth, &cols)?, tokens.start),
+            Pass::Forward => (
+                block(r, tokens.start, &rows, &depth)?,
+                block(c, group * self.out.shape().cols, &cols, &depth)?,
+                tokens.start,
+            ),
+            Pass::Dgrad => (
+                block(r, tokens.start, &rows, &depth)?,
+                block(c, group * depth.end, &depth, &cols)?,
+                tokens.start,
+            ),
             Pass::Wgrad => (block(r, 0, tokens, &rows)?, block(c, 0, tokens, &cols)?, group * r.shape().cols),
         };
-        let (product, got) = (Product::new(self.pass, &first, &second)?, block(&self.out, out_start, &rows, &cols)?);
+        let (product, got) =
+            (Product::new(self.pass, &first, &second)?, block(&self.out, out_start, &rows, &cols)?);
         let extra = if self.quantized.is_some() { compare::FP8_SUM_ERROR } else { 0.0 };
         got.values().enumerate().try_for_each(|(index, got)| {
             let (row, col) = (index / cols.len(), index % cols.len());
-            let verdict = compare::sum_within_bound(got, DType::BF16, product.get(row, col), product.magnitude(row, col), product.depth(), extra);
+            let verdict = compare::sum_within_bound(
+                got,
+                DType::BF16,
+                product.get(row, col),
+                product.magnitude(row, col),
+                product.depth(),
+                extra,
+            );
             judged(verdict, (group, rows.start + row, cols.start + col))
         })
     }

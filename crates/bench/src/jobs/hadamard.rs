@@ -43,8 +43,17 @@ impl Job for ColumnRht {
         let bands = bands(&[self.x.shape().rows]);
         sample(bands.len(), 8).into_par_iter().try_for_each(|index| {
             let rows = &bands[index].rows;
-            let wanted = reference::rht(&rows_of(stream, &self.x, rows.clone())?, Direction::Columnwise, DEFAULT_SIGNS)?;
-            let got = download_block(stream, &self.out, 0..wanted.shape().rows, rows.start..rows.start + wanted.shape().cols)?;
+            let wanted = reference::rht(
+                &rows_of(stream, &self.x, rows.clone())?,
+                Direction::Columnwise,
+                DEFAULT_SIGNS,
+            )?;
+            let got = download_block(
+                stream,
+                &self.out,
+                0..wanted.shape().rows,
+                rows.start..rows.start + wanted.shape().cols,
+            )?;
             judged(compare::close(&got, &wanted, 1e-5), rows)
         })
     }
@@ -62,7 +71,12 @@ impl Amaxes {
     fn new(stream: &Stream, x: Input, sizes: Option<&[usize]>) -> Result<Self> {
         let groups = sizes.map(|sizes| Groups::from_sizes(stream, sizes)).transpose()?;
         let sizes = sizes.map_or_else(|| vec![x.shape().rows], <[usize]>::to_vec);
-        Ok(Self { x, groups, amax: [stream.alloc_zeros(sizes.len())?, stream.alloc_zeros(sizes.len())?], sizes })
+        Ok(Self {
+            x,
+            groups,
+            amax: [stream.alloc_zeros(sizes.len())?, stream.alloc_zeros(sizes.len())?],
+            sizes,
+        })
     }
 }
 
@@ -73,12 +87,26 @@ impl Job for Amaxes {
     }
 
     fn check(&self, stream: &Stream) -> Result<()> {
-        let of_band = |band: &Band| Ok((band.group, reference::amax(&rows_of(stream, &self.x, band.rows.clone())?, &[band.rows.len()], DEFAULT_SIGNS)?[0]));
-        let found: Vec<(usize, [f32; 2])> = bands(&self.sizes).par_iter().map(of_band).collect::<Result<_>>()?;
+        let of_band = |band: &Band| {
+            Ok((
+                band.group,
+                reference::amax(
+                    &rows_of(stream, &self.x, band.rows.clone())?,
+                    &[band.rows.len()],
+                    DEFAULT_SIGNS,
+                )?[0],
+            ))
+        };
+        let found: Vec<(usize, [f32; 2])> =
+            bands(&self.sizes).par_iter().map(of_band).collect::<Result<_>>()?;
         for (side, got) in self.amax.iter().enumerate() {
             let mut wanted = vec![0.0f32; self.sizes.len()];
             found.iter().for_each(|&(group, amax)| wanted[group] = wanted[group].max(amax[side]));
-            anyhow::ensure!(stream.clone_dtoh(got)? == wanted, "the {:?} amaxes differ", Direction::BOTH[side]);
+            anyhow::ensure!(
+                stream.clone_dtoh(got)? == wanted,
+                "the {:?} amaxes differ",
+                Direction::BOTH[side]
+            );
         }
         Ok(())
     }
@@ -104,7 +132,10 @@ impl RotatedNvfp4 {
 impl Job for RotatedNvfp4 {
     fn launch(&mut self, stream: &Stream) -> fusewire_hadamard::Result<()> {
         let Amaxes { x, groups, amax: [before, after], .. } = &self.source;
-        let cast = Nvfp4Cast::new(x.view()).rht(DEFAULT_SIGNS).given_amax(Direction::Rowwise, before).given_amax(Direction::Columnwise, after);
+        let cast = Nvfp4Cast::new(x.view())
+            .rht(DEFAULT_SIGNS)
+            .given_amax(Direction::Rowwise, before)
+            .given_amax(Direction::Columnwise, after);
         groups.as_ref().map_or(cast, |groups| cast.groups(groups)).run(stream, self.out.view_mut())
     }
 
@@ -114,16 +145,38 @@ impl Job for RotatedNvfp4 {
         sample(bands.len(), 8).into_par_iter().try_for_each(|index| {
             let band = &bands[index];
             let x = rows_of(stream, &self.source.x, band.rows.clone())?;
-            let mut wanted = poisoned_quantized(Layout::new(Shape { dtype: DType::E2M1, ..x.shape() }, Scaling::Nvfp4)?, Direction::BOTH);
-            let cast = reference::Nvfp4Cast::new(&x).rht(DEFAULT_SIGNS).given_amax(Direction::Rowwise, &before[band.group..]);
+            let mut wanted = poisoned_quantized(
+                Layout::new(Shape { dtype: DType::E2M1, ..x.shape() }, Scaling::Nvfp4)?,
+                Direction::BOTH,
+            );
+            let cast = reference::Nvfp4Cast::new(&x)
+                .rht(DEFAULT_SIGNS)
+                .given_amax(Direction::Rowwise, &before[band.group..]);
             cast.given_amax(Direction::Columnwise, &after[band.group..]).run(&mut wanted)?;
-            for (direction, line, place) in [(Direction::Rowwise, band.rows.start, 0), (Direction::Columnwise, 0, band.padded_start)] {
-                let (got, wanted) = (self.out.required("out", direction)?, wanted.required("out", direction)?);
+            for (direction, line, place) in
+                [(Direction::Rowwise, band.rows.start, 0), (Direction::Columnwise, 0, band.padded_start)]
+            {
+                let (got, wanted) =
+                    (self.out.required("out", direction)?, wanted.required("out", direction)?);
                 let Shape { rows, cols, .. } = wanted.data.shape();
-                judged(compare::close(&download_block(stream, &got.data, line..line + rows, place..place + cols)?, &wanted.data, 1e-5), (direction, band))?;
-                let (Some(got), Some(wanted), blocks) = (&got.scale_inv, &wanted.scale_inv, cols.div_ceil(16)) else { continue };
+                judged(
+                    compare::close(
+                        &download_block(stream, &got.data, line..line + rows, place..place + cols)?,
+                        &wanted.data,
+                        1e-5,
+                    ),
+                    (direction, band),
+                )?;
+                let (Some(got), Some(wanted), blocks) =
+                    (&got.scale_inv, &wanted.scale_inv, cols.div_ceil(16))
+                else {
+                    continue;
+                };
                 let got = download_block(stream, got, line..line + rows, place / 16..place / 16 + blocks)?;
-                judged(compare::same(&got, &block_of(wanted, 0..rows, 0..blocks)), ("scales", direction, band))?;
+                judged(
+                    compare::same(&got, &block_of(wanted, 0..rows, 0..blocks)),
+                    ("scales", direction, band),
+                )?;
             }
             Ok(())
         })

@@ -51,7 +51,13 @@ pub fn build(stream: &Stream, workload: &Workload, backend: &str) -> Result<Box<
         "pad" | "unpad" => padding::build(stream, workload, backend == "fusewire-list"),
         "transpose" => transpose::build(stream, workload),
         "multi_cast_transpose" => cast::build_list(stream, workload),
-        "cast_transpose" | "dbias" | "dbias_dgelu" | "dswiglu" | "current_scaling" | "block_1x128" | "block_128x128"
+        "cast_transpose"
+        | "dbias"
+        | "dbias_dgelu"
+        | "dswiglu"
+        | "current_scaling"
+        | "block_1x128"
+        | "block_128x128"
         | "pad_then_block_1x128" => cast::build(stream, workload),
         "rht16_columns" | "rht16_amax" | "nvfp4_rht" | "fwht" => hadamard::build(stream, workload),
         _ if workload.is_gemm() => gemm::build(stream, workload, backend == "fusewire-portable"),
@@ -77,7 +83,11 @@ fn bands(sizes: &[usize]) -> Vec<Band> {
     let (mut bands, mut start) = (Vec::new(), 0);
     for (group, &size) in sizes.iter().enumerate() {
         for top in (start..start + size).step_by(128) {
-            bands.push(Band { group, rows: top..(top + 128).min(start + size), padded_start: 128 * bands.len() });
+            bands.push(Band {
+                group,
+                rows: top..(top + 128).min(start + size),
+                padded_start: 128 * bands.len(),
+            });
         }
         start += size;
     }
@@ -86,7 +96,8 @@ fn bands(sizes: &[usize]) -> Vec<Band> {
 
 /// About `count` indices below `len`, spread evenly, with the first and the last.
 fn sample(len: usize, count: usize) -> Vec<usize> {
-    let mut indices: Vec<usize> = (0..count).filter(|_| len > 0).map(|i| i * (len - 1) / (count - 1)).collect();
+    let mut indices: Vec<usize> =
+        (0..count).filter(|_| len > 0).map(|i| i * (len - 1) / (count - 1)).collect();
     indices.dedup();
     indices
 }

@@ -15,7 +15,11 @@ pub(super) fn build(stream: &Stream, workload: &Workload, as_list: bool) -> Resu
     }
     let (sizes, cols, multiple) = (workload.sizes()?, workload.number("cols")?, workload.align()?);
     if as_list {
-        return Listed::build(stream, pads, sizes.iter().map(|&size| (size, size.next_multiple_of(multiple), cols)));
+        return Listed::build(
+            stream,
+            pads,
+            sizes.iter().map(|&size| (size, size.next_multiple_of(multiple), cols)),
+        );
     }
     let rows = sizes.iter().sum();
     let x = normal(stream, if pads { rows } else { padded_capacity(rows, sizes.len(), multiple)? }, cols)?;
@@ -23,9 +27,19 @@ pub(super) fn build(stream: &Stream, workload: &Workload, as_list: bool) -> Resu
 }
 
 /// Checks the last rows of one tensor or group, and any padding after them.
-fn check_end(stream: &Stream, pads: bool, x: (&DeviceTensor, usize), out: (&DeviceTensor, usize), rows: usize, padded: usize) -> Result<()> {
+fn check_end(
+    stream: &Stream,
+    pads: bool,
+    x: (&DeviceTensor, usize),
+    out: (&DeviceTensor, usize),
+    rows: usize,
+    padded: usize,
+) -> Result<()> {
     let (first, ends) = (rows.saturating_sub(256), if pads { [rows, padded] } else { [padded, rows] });
-    let (x, got) = (rows_of(stream, x.0, x.1 + first..x.1 + ends[0])?, rows_of(stream, out.0, out.1 + first..out.1 + ends[1])?);
+    let (x, got) = (
+        rows_of(stream, x.0, x.1 + first..x.1 + ends[0])?,
+        rows_of(stream, out.0, out.1 + first..out.1 + ends[1])?,
+    );
     let mut wanted = poison(got.shape());
     if pads { reference::pad(&x, &mut wanted) } else { reference::unpad(&x, &mut wanted) }?;
     judged(compare::identical(&got, &wanted), out.1 + first)
@@ -46,7 +60,11 @@ impl Packed {
     /// Pads `x`, or unpads it.
     pub fn new(stream: &Stream, pads: bool, x: Input, sizes: &[usize], multiple: usize) -> Result<Self> {
         let rows = sizes.iter().sum();
-        let out = device_normal(stream, if pads { padded_capacity(rows, sizes.len(), multiple)? } else { rows }, x.shape().cols)?;
+        let out = device_normal(
+            stream,
+            if pads { padded_capacity(rows, sizes.len(), multiple)? } else { rows },
+            x.shape().cols,
+        )?;
         let (groups, padded) = (Groups::from_sizes(stream, sizes)?, Groups::from_sizes(stream, sizes)?);
         Ok(Self { pads, x, out, sizes: sizes.to_vec(), multiple, groups, padded })
     }
@@ -55,7 +73,14 @@ impl Packed {
 impl Job for Packed {
     fn launch(&mut self, stream: &Stream) -> fusewire_padding::Result<()> {
         match self.pads {
-            true => pad_groups(stream, self.x.view(), &self.groups, self.multiple, self.out.view_mut(), &mut self.padded),
+            true => pad_groups(
+                stream,
+                self.x.view(),
+                &self.groups,
+                self.multiple,
+                self.out.view_mut(),
+                &mut self.padded,
+            ),
             false => unpad_groups(stream, self.x.view(), &self.groups, self.multiple, self.out.view_mut()),
         }
     }
@@ -68,7 +93,11 @@ impl Job for Packed {
             let (from, to) = if self.pads { (start, padded_start) } else { (padded_start, start) };
             check_end(stream, self.pads, (&self.x, from), (&self.out, to), rows, padded)?;
             (start, padded_start) = (start + rows, padded_start + padded);
-            ensure!(!self.pads || offsets[group + 1] as usize == padded_start, "padded offset {} is wrong", group + 1);
+            ensure!(
+                !self.pads || offsets[group + 1] as usize == padded_start,
+                "padded offset {} is wrong",
+                group + 1
+            );
         }
         Ok(())
     }
@@ -84,14 +113,19 @@ struct Listed {
 
 impl Listed {
     /// Each tensor is given as its rows, padded rows and columns.
-    fn build(stream: &Stream, pads: bool, shapes: impl Iterator<Item = (usize, usize, usize)>) -> Result<Box<dyn Job>> {
+    fn build(
+        stream: &Stream,
+        pads: bool,
+        shapes: impl Iterator<Item = (usize, usize, usize)>,
+    ) -> Result<Box<dyn Job>> {
         let pair = |(rows, padded, cols)| {
             let (short, tall) = (device_normal(stream, rows, cols)?, device_normal(stream, padded, cols)?);
             Ok(if pads { (short, tall) } else { (tall, short) })
         };
         let tensors: Vec<(DeviceTensor, DeviceTensor)> = shapes.map(pair).collect::<Result<_>>()?;
         // SAFETY: the job owns the tensors for as long as the lists, and stays on this stream.
-        let views = tensors.iter().map(|(x, out)| unsafe { Ok((detached(stream, x)?, detached_mut(stream, out)?)) });
+        let views =
+            tensors.iter().map(|(x, out)| unsafe { Ok((detached(stream, x)?, detached_mut(stream, out)?)) });
         let (x, out): (Vec<Tensor<'_>>, Vec<TensorMut<'_>>) = views.collect::<Result<_>>()?;
         Ok(Box::new(Self { pads, x: List::new(stream, x)?, out: List::new(stream, out)?, tensors }))
     }
@@ -99,7 +133,11 @@ impl Listed {
 
 impl Job for Listed {
     fn launch(&mut self, stream: &Stream) -> fusewire_padding::Result<()> {
-        if self.pads { pad_list(stream, &self.x, &mut self.out) } else { unpad_list(stream, &self.x, &mut self.out) }
+        if self.pads {
+            pad_list(stream, &self.x, &mut self.out)
+        } else {
+            unpad_list(stream, &self.x, &mut self.out)
+        }
     }
 
     fn check(&self, stream: &Stream) -> Result<()> {

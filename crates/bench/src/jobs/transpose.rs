@@ -15,7 +15,8 @@ struct Transposition {
 pub(super) fn build(stream: &Stream, workload: &Workload) -> Result<Box<dyn Job>> {
     let shape = Shape::new(DType::E4M3, workload.number("rows")?, workload.number("cols")?);
     let mut x = DeviceTensor::zeros(stream, shape)?;
-    let codes = Quantized::new(Layout::new(shape, Scaling::PerTensor)?).with(Direction::Rowwise, Part::new(x.view_mut()))?;
+    let codes = Quantized::new(Layout::new(shape, Scaling::PerTensor)?)
+        .with(Direction::Rowwise, Part::new(x.view_mut()))?;
     Cast::new(normal(stream, shape.rows, shape.cols)?.view()).run(stream, codes)?;
     Ok(Box::new(Transposition { x, out: DeviceTensor::zeros(stream, shape.transposed())? }))
 }
@@ -30,7 +31,10 @@ impl Job for Transposition {
         sample(bands.len(), 8).into_iter().try_for_each(|index| {
             let rows = &bands[index].rows;
             let wanted = reference::transpose(&rows_of(stream, &self.x, rows.clone())?)?;
-            judged(compare::identical(&download_block(stream, &self.out, 0..shape.cols, rows.clone())?, &wanted), rows)
+            judged(
+                compare::identical(&download_block(stream, &self.out, 0..shape.cols, rows.clone())?, &wanted),
+                rows,
+            )
         })
     }
 }

@@ -48,7 +48,8 @@ impl Nvrtc {
         LOADED.get_or_make((), || {
             let paths = candidates();
             // SAFETY: NVIDIA's library is sound to load.
-            let found = paths.iter().find_map(|path| Some((unsafe { Library::new(path) }.ok()?, path.clone())));
+            let found =
+                paths.iter().find_map(|path| Some((unsafe { Library::new(path) }.ok()?, path.clone())));
             let (library, path) = found.ok_or_else(|| Error::NoCompiler(format!("tried {paths:?}")))?;
             let (mut major, mut minor) = (0, 0);
             // SAFETY: the signature is that of nvrtc.h.
@@ -153,7 +154,8 @@ fn candidates() -> Vec<PathBuf> {
         return vec![path.into()];
     }
     // A driver cannot load the code of a later major version.
-    let majors: &[u32] = if driver_version().is_ok_and(|version| version < 13000) { &[12] } else { &[13, 12] };
+    let majors: &[u32] =
+        if driver_version().is_ok_and(|version| version < 13000) { &[12] } else { &[13, 12] };
     let toolkit = ["CUDA_HOME", "CUDA_PATH"].into_iter().find_map(env::var_os);
     let toolkit = PathBuf::from(toolkit.unwrap_or_else(|| "/usr/local/cuda".into()));
     let paths = majors.iter().flat_map(|major| {
@@ -175,7 +177,8 @@ struct CStrings {
 impl CStrings {
     fn new<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Self> {
         let owners: Result<Vec<CString>, _> = texts.into_iter().map(CString::new).collect();
-        let owners = owners.map_err(|error| Error::invalid("source", Rule::Value, format!("is not text: {error}")))?;
+        let owners =
+            owners.map_err(|error| Error::invalid("source", Rule::Value, format!("is not text: {error}")))?;
         Ok(Self { pointers: owners.iter().map(|text| text.as_ptr()).collect(), _owners: owners })
     }
 }

@@ -64,7 +64,9 @@ impl Source {
         let mut found: Vec<File> = Vec::new();
         let mut unread = vec![self.file];
         while let Some(file) = unread.pop() {
-            for path in file.text.lines().filter_map(|line| line.strip_prefix("#include \"")?.split('"').next()) {
+            for path in
+                file.text.lines().filter_map(|line| line.strip_prefix("#include \"")?.split('"').next())
+            {
                 let header = self.headers.iter().chain(COMMON).find(|header| header.path == path);
                 if let Some(&header) = header.filter(|_| found.iter().all(|known| known.path != path)) {
                     found.push(header);
@@ -90,13 +92,17 @@ impl Unit {
     pub fn options(&self, arch: Arch) -> Vec<String> {
         // With no contraction, an expression rounds the same way in every kernel that it is fused into.
         let fixed = [format!("--gpu-architecture={arch}"), "--std=c++17".into(), "--fmad=false".into()];
-        fixed.into_iter().chain(self.constants.iter().map(|(name, value)| format!("-D{name}={value}"))).collect()
+        fixed
+            .into_iter()
+            .chain(self.constants.iter().map(|(name, value)| format!("-D{name}={value}")))
+            .collect()
     }
 }
 
 impl fmt::Display for Unit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let constants: Vec<String> = self.constants.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let constants: Vec<String> =
+            self.constants.iter().map(|(name, value)| format!("{name}={value}")).collect();
         write!(f, "{} [{}]", self.source.file.path, constants.join(" "))
     }
 }

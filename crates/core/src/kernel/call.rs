@@ -67,13 +67,23 @@ impl<'a> Call<'a> {
     }
 
     /// Binds an input of at least `len` elements, and returns its address.
-    pub fn read_buffer<T>(&mut self, argument: &'static str, buffer: Buffer<'a, T>, len: usize) -> Result<u64> {
+    pub fn read_buffer<T>(
+        &mut self,
+        argument: &'static str,
+        buffer: Buffer<'a, T>,
+        len: usize,
+    ) -> Result<u64> {
         ensure!(buffer.len >= len, Shape, argument, "has {} elements, but needs {len}", buffer.len);
         self.hold(argument, buffer.memory.acquire(argument, self.stream)?, align_of::<T>())
     }
 
     /// Binds an output of at least `len` elements, and returns its address.
-    pub fn write_buffer<T>(&mut self, argument: &'static str, buffer: BufferMut<'a, T>, len: usize) -> Result<u64> {
+    pub fn write_buffer<T>(
+        &mut self,
+        argument: &'static str,
+        buffer: BufferMut<'a, T>,
+        len: usize,
+    ) -> Result<u64> {
         ensure!(buffer.len >= len, Shape, argument, "has {} elements, but needs {len}", buffer.len);
         self.hold(argument, buffer.memory.acquire(argument, self.stream)?, align_of::<T>())
     }
@@ -99,12 +109,22 @@ impl<'a> Call<'a> {
     /// # Safety
     /// `function` must come from this call. With these `params` the kernel must stay inside the buffers that
     /// the call has bound, and it must run `await_earlier_kernels` before it touches them.
-    pub unsafe fn launch<K: Kernel>(&self, function: Function<K>, blocks: u64, params: &K::Params) -> Result<()> {
+    pub unsafe fn launch<K: Kernel>(
+        &self,
+        function: Function<K>,
+        blocks: u64,
+        params: &K::Params,
+    ) -> Result<()> {
         use sys::CUlaunchAttributeID::{
             CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
         };
 
-        ensure!(blocks <= MAX_EXTENT as u64, Limit, "input", "needs {blocks} blocks, but a grid has {MAX_EXTENT}");
+        ensure!(
+            blocks <= MAX_EXTENT as u64,
+            Limit,
+            "input",
+            "needs {blocks} blocks, but a grid has {MAX_EXTENT}"
+        );
         if blocks == 0 || WARMING_UP.get() {
             return Ok(());
         }
@@ -131,7 +151,8 @@ impl<'a> Call<'a> {
         let mut arguments = [ptr::from_ref(params).cast_mut().cast()];
         // SAFETY: the kernel asserts the size of its one parameter, which the driver copies before it returns.
         // The caller vouches for the rest.
-        unsafe { sys::cuLaunchKernelEx(&config, function.handle, arguments.as_mut_ptr(), ptr::null_mut()) }.result()?;
+        unsafe { sys::cuLaunchKernelEx(&config, function.handle, arguments.as_mut_ptr(), ptr::null_mut()) }
+            .result()?;
         Ok(())
     }
 
@@ -139,12 +160,23 @@ impl<'a> Call<'a> {
         self.stream.context().is_managing_stream_synchronization()
     }
 
-    fn matrix(&mut self, argument: &'static str, acquired: Acquired<'a>, shape: Shape, pitch: usize) -> Result<Matrix> {
+    fn matrix(
+        &mut self,
+        argument: &'static str,
+        acquired: Acquired<'a>,
+        shape: Shape,
+        pitch: usize,
+    ) -> Result<Matrix> {
         let address = self.hold(argument, acquired, shape.dtype.bytes(1))?;
         Ok(Matrix { address, pitch: pitch as u64, rows: shape.rows as u32, cols: shape.cols as u32 })
     }
 
-    fn hold(&mut self, argument: &'static str, (address, guard): Acquired<'a>, alignment: usize) -> Result<u64> {
+    fn hold(
+        &mut self,
+        argument: &'static str,
+        (address, guard): Acquired<'a>,
+        alignment: usize,
+    ) -> Result<u64> {
         // A guard with nothing to record is dropped here, so a call allocates only when events are tracked.
         self.guards.extend(guard.filter(|guard| !matches!(guard, SyncOnDrop::Record(None))));
         ensure!(

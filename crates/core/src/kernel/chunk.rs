@@ -23,7 +23,8 @@ impl Chunking {
     /// its rows.
     pub fn widest<'a>(matrices: impl IntoIterator<Item = (&'a Matrix, usize)>) -> Self {
         let used = matrices.into_iter().filter(|(matrix, _)| matrix.rows > 0);
-        let bits = used.fold(16, |bits, (matrix, row_bytes)| bits | matrix.address | matrix.pitch | row_bytes as u64);
+        let bits = used
+            .fold(16, |bits, (matrix, row_bytes)| bits | matrix.address | matrix.pitch | row_bytes as u64);
         Self::of(bits.trailing_zeros())
     }
 

@@ -43,7 +43,13 @@ impl Call<'_> {
     ///
     /// # Safety
     /// The call must have bound the values, and the flag unless `noop` is 0.
-    pub unsafe fn clear(&self, function: Function<Clear>, values: [u64; 2], count: usize, noop: u64) -> Result<()> {
+    pub unsafe fn clear(
+        &self,
+        function: Function<Clear>,
+        values: [u64; 2],
+        count: usize,
+        noop: u64,
+    ) -> Result<()> {
         let params = Params { values, count: count as u64, noop };
         // SAFETY: the kernel touches only what the caller vouches for.
         unsafe { self.launch(function, params.count.div_ceil(THREADS.into()), &params) }

@@ -31,7 +31,13 @@ pub struct ColumnSums {
 impl ColumnSums {
     /// Prepares to overwrite `dbias`, which must have `shape`'s extents: a row for each group. `shape.dtype` is the
     /// type of the summands, and `noop` the address of a flag or 0.
-    pub fn new<'a>(call: &mut Call<'a>, summands: Summands, shape: Shape, dbias: TensorMut<'a>, noop: u64) -> Result<Self> {
+    pub fn new<'a>(
+        call: &mut Call<'a>,
+        summands: Summands,
+        shape: Shape,
+        dbias: TensorMut<'a>,
+        noop: u64,
+    ) -> Result<Self> {
         let output = dbias.shape().dtype;
         dbias.shape().must_hold("dbias", DType::WIDE)?;
         dbias.shape().must_be("dbias", Shape { dtype: output, ..shape })?;
@@ -90,7 +96,11 @@ impl Kernel for Variant {
     }
 
     fn constants(&self) -> Vec<(&'static str, String)> {
-        constants!(INPUT = self.input, OUTPUT = self.output, SUMMANDS = format!("Summands::{:?}", self.summands))
+        constants!(
+            INPUT = self.input,
+            OUTPUT = self.output,
+            SUMMANDS = format!("Summands::{:?}", self.summands)
+        )
     }
 
     fn block(&self) -> Block {

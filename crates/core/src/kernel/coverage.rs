@@ -33,7 +33,8 @@ fn cover_pairs(units: Vec<Unit>) -> Vec<Unit> {
     let mut ids: HashMap<[&(&str, String); 2], usize> = HashMap::new();
     let mut uncovered: Vec<Vec<usize>> = Vec::new();
     for Unit { constants, .. } in &units {
-        let pairs = constants.iter().enumerate().flat_map(|(i, a)| constants[..i].iter().map(move |b| [a, b]));
+        let pairs =
+            constants.iter().enumerate().flat_map(|(i, a)| constants[..i].iter().map(move |b| [a, b]));
         let number = |pair| {
             let next = ids.len();
             *ids.entry(pair).or_insert(next)
@@ -41,7 +42,9 @@ fn cover_pairs(units: Vec<Unit>) -> Vec<Unit> {
         uncovered.push(pairs.map(number).collect());
     }
     let mut chosen = Vec::new();
-    while let Some(best) = (0..units.len()).filter(|&i| !uncovered[i].is_empty()).max_by_key(|&i| uncovered[i].len()) {
+    while let Some(best) =
+        (0..units.len()).filter(|&i| !uncovered[i].is_empty()).max_by_key(|&i| uncovered[i].len())
+    {
         let covered: HashSet<usize> = uncovered[best].drain(..).collect();
         uncovered.iter_mut().for_each(|pairs| pairs.retain(|pair| !covered.contains(pair)));
         chosen.push(units[best].clone());

@@ -43,7 +43,12 @@ impl Device {
             return Err(Error::Unsupported(format!("this GPU is {own}, but Fusewire needs sm_75 or later")));
         }
         let arch = Arch::from_env()?.unwrap_or(own);
-        ensure!(arch.runs_on(own.capability()), Value, "FUSEWIRE_ARCH", "is {arch}, which this {own} GPU cannot run");
+        ensure!(
+            arch.runs_on(own.capability()),
+            Value,
+            "FUSEWIRE_ARCH",
+            "is {arch}, which this {own} GPU cannot run"
+        );
         Ok(Self {
             arch,
             multiprocessors: context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,

@@ -33,13 +33,6 @@ pub use crate::quantized::ScaleBlock;
 
 /// The variants of this crate's own kernels.
 pub fn catalogue(coverage: Coverage) -> Vec<crate::jit::Unit> {
-    [coverage.select([Clear]), column_sums::catalogue(coverage), crate::quantized::catalogue(coverage)].concat()
-}
-
-/// TUNING
-pub fn tune(name: &str, default: u32) -> u32 {
-    static VALUES: std::sync::LazyLock<Vec<(String, u32)>> = std::sync::LazyLock::new(|| {
-        std::env::vars().filter_map(|(k, v)| Some((k.strip_prefix("T_")?.to_owned(), v.parse().ok()?))).collect()
-    });
-    VALUES.iter().find(|(k, _)| k == name).map_or(default, |(_, v)| *v)
+    [coverage.select([Clear]), column_sums::catalogue(coverage), crate::quantized::catalogue(coverage)]
+        .concat()
 }

@@ -69,7 +69,12 @@ fn check(x: Shape, out: Shape) -> Result<()> {
 }
 
 /// [`Dequantize`] on the CPU. `sizes` is the routing of a routed tensor; its spare rows come out as zeros.
-pub fn dequantize(x: &Quantized<HostTensor>, direction: Direction, sizes: Option<&[usize]>, dtype: DType) -> Result<HostTensor> {
+pub fn dequantize(
+    x: &Quantized<HostTensor>,
+    direction: Direction,
+    sizes: Option<&[usize]>,
+    dtype: DType,
+) -> Result<HostTensor> {
     let stored = dequantize_as_stored(x, direction, sizes, dtype)?;
     let mut out = HostTensor::zeros(Shape { dtype, ..x.layout().shape() });
     for block in x.layout().blocks(direction, sizes)? {
@@ -82,13 +87,19 @@ pub fn dequantize(x: &Quantized<HostTensor>, direction: Direction, sizes: Option
 }
 
 /// [`Dequantize::as_stored`] on the CPU.
-pub fn dequantize_as_stored(x: &Quantized<HostTensor>, direction: Direction, sizes: Option<&[usize]>, dtype: DType) -> Result<HostTensor> {
+pub fn dequantize_as_stored(
+    x: &Quantized<HostTensor>,
+    direction: Direction,
+    sizes: Option<&[usize]>,
+    dtype: DType,
+) -> Result<HostTensor> {
     let part = x.required("x", direction)?;
     let mut out = HostTensor::zeros(Shape { dtype, ..part.data.shape() });
     check(part.data.shape(), out.shape())?;
     for block in x.layout().blocks(direction, sizes)? {
         let scale = part.scale_inv.as_ref().map_or(1.0, |scales| scales.get(block.scale.0, block.scale.1));
-        let scale = part.amax.as_ref().map_or(scale, |amax| scale * amax.get(0, block.group) * (1.0 / 2688.0));
+        let scale =
+            part.amax.as_ref().map_or(scale, |amax| scale * amax.get(0, block.group) * (1.0 / 2688.0));
         for (row, col) in block.elements().map(|(row, col)| block.place(row, col)) {
             out.set(row, col, part.data.get(row, col) * scale);
         }

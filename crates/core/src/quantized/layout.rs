@@ -145,7 +145,12 @@ impl Layout {
             shape.must_hold("layout", if scaling.is_nvfp4() { &[DType::E2M1] } else { DType::FP8 })?;
         }
         if let Grouping::Stacked(count) | Grouping::Routed(count) = grouping {
-            ensure!(count < MAX_EXTENT, Limit, "grouping", "has {count} groups, but the limit is {MAX_EXTENT}");
+            ensure!(
+                count < MAX_EXTENT,
+                Limit,
+                "grouping",
+                "has {count} groups, but the limit is {MAX_EXTENT}"
+            );
         }
         let padded_rows = match grouping {
             // A Hadamard transform fills the last block of a column.
@@ -153,7 +158,12 @@ impl Layout {
             Grouping::Whole => rows,
             Grouping::Routed(count) => padded_capacity(rows, count, TILE)?,
             Grouping::Stacked(count) => {
-                ensure!(rows.is_multiple_of(count), Shape, "grouping", "stacks {count} tensors in {rows} rows");
+                ensure!(
+                    rows.is_multiple_of(count),
+                    Shape,
+                    "grouping",
+                    "stacks {count} tensors in {rows} rows"
+                );
                 count * rows.checked_div(count).unwrap_or(0).next_multiple_of(TILE)
             }
         };
@@ -233,11 +243,20 @@ impl Layout {
             _ => (lines, blocks, 128, 4),
         };
         let padded_lines = lines.next_multiple_of(line_multiple);
-        ScalesRecord { address: 0, lines, blocks, padded_lines, padded_blocks: blocks.next_multiple_of(block_multiple) }
+        ScalesRecord {
+            address: 0,
+            lines,
+            blocks,
+            padded_lines,
+            padded_blocks: blocks.next_multiple_of(block_multiple),
+        }
     }
 
     fn is_block_major(&self, direction: Direction) -> bool {
-        matches!((self.scaling, direction), (Scaling::Block1x128, _) | (Scaling::Mxfp8, Direction::Columnwise))
+        matches!(
+            (self.scaling, direction),
+            (Scaling::Block1x128, _) | (Scaling::Mxfp8, Direction::Columnwise)
+        )
     }
 
     /// The row and column of the scale of `block` in `line`.
@@ -279,7 +298,12 @@ impl Layout {
                 argument,
                 "has {count} groups, but the layout is {grouping:?} and not Routed({count})"
             ),
-            None => ensure!(!matches!(grouping, Grouping::Routed(_)), Value, argument, "is missing for a {grouping:?} layout"),
+            None => ensure!(
+                !matches!(grouping, Grouping::Routed(_)),
+                Value,
+                argument,
+                "is missing for a {grouping:?} layout"
+            ),
         }
         Ok(())
     }

@@ -12,7 +12,9 @@ pub use dequantize::{Dequantize, dequantize, dequantize_as_stored};
 pub use layout::{Direction, Grouping, LAYOUT_FORMAT, Layout, ScaleBlock, Scaling};
 
 use crate::kernel::{Call, Matrix, QuantizedRecord, Side};
-use crate::{DeviceTensor, Error, HostTensor, Result, Rule, Shape, Shaped, Tensor, TensorMut, View, ViewMut, ensure};
+use crate::{
+    DeviceTensor, Error, HostTensor, Result, Rule, Shape, Shaped, Tensor, TensorMut, View, ViewMut, ensure,
+};
 
 /// The buffers of one direction of a quantized tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +53,11 @@ impl<T> Part<T> {
     }
 
     fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Part<U> {
-        Part { data: convert(self.data), scale_inv: self.scale_inv.map(&mut convert), amax: self.amax.map(convert) }
+        Part {
+            data: convert(self.data),
+            scale_inv: self.scale_inv.map(&mut convert),
+            amax: self.amax.map(convert),
+        }
     }
 
     fn try_map<U>(self, convert: impl FnMut(T) -> Result<U>) -> Result<Part<U>> {
@@ -82,11 +88,21 @@ impl<T: Shaped> Quantized<T> {
         part.data.shape().must_be("data", layout.data_shape(direction))?;
         match &part.scale_inv {
             Some(scales) => scales.shape().must_be("scale_inv", layout.scale_shape(direction))?,
-            None => ensure!(scaling == Scaling::PerTensor, Value, "scale_inv", "is missing, but {scaling:?} needs it"),
+            None => ensure!(
+                scaling == Scaling::PerTensor,
+                Value,
+                "scale_inv",
+                "is missing, but {scaling:?} needs it"
+            ),
         }
         match (&part.amax, layout.amax_shape()) {
             (Some(amax), Some(wanted)) => amax.shape().must_be("amax", wanted)?,
-            (amax, wanted) => ensure!(amax.is_none() && wanted.is_none(), Value, "amax", "goes with NVFP4 and nothing else, but this is {scaling:?}"),
+            (amax, wanted) => ensure!(
+                amax.is_none() && wanted.is_none(),
+                Value,
+                "amax",
+                "goes with NVFP4 and nothing else, but this is {scaling:?}"
+            ),
         }
         self.parts[direction as usize] = Some(part);
         Ok(self)
@@ -122,7 +138,10 @@ impl<T: Shaped> Quantized<T> {
     }
 
     /// The same tensor with every buffer passed through `convert`, which must keep its shape.
-    pub fn try_map<'a, U: Shaped>(&'a self, mut convert: impl FnMut(&'a T) -> Result<U>) -> Result<Quantized<U>> {
+    pub fn try_map<'a, U: Shaped>(
+        &'a self,
+        mut convert: impl FnMut(&'a T) -> Result<U>,
+    ) -> Result<Quantized<U>> {
         Direction::BOTH.iter().try_fold(Quantized::new(self.layout), |tensor, &direction| {
             let Some(part) = self.part(direction) else { return Ok(tensor) };
             tensor.with(direction, part.as_ref().try_map(&mut convert)?)
@@ -179,11 +198,16 @@ impl<'a> Call<'a> {
     }
 
     /// Binds a quantized output.
-    pub fn write_quantized(&mut self, argument: &'static str, tensor: Quantized<TensorMut<'a>>) -> Result<QuantizedRecord> {
+    pub fn write_quantized(
+        &mut self,
+        argument: &'static str,
+        tensor: Quantized<TensorMut<'a>>,
+    ) -> Result<QuantizedRecord> {
         let mut record = QuantizedRecord::default();
         for (&direction, part) in Direction::BOTH.iter().zip(tensor.parts) {
             let Some(part) = part else { continue };
-            record.sides[direction as usize] = side(&tensor.layout, direction, part.try_map(|buffer| self.write(argument, buffer))?)?;
+            record.sides[direction as usize] =
+                side(&tensor.layout, direction, part.try_map(|buffer| self.write(argument, buffer))?)?;
         }
         Ok(record)
     }
@@ -193,7 +217,12 @@ fn side(layout: &Layout, direction: Direction, Part { data, scale_inv, amax }: P
     let mut scales = layout.scales(direction);
     if let Some(Matrix { address, pitch, .. }) = scale_inv {
         let dense = layout.scale_shape(direction).row_bytes() as u64;
-        ensure!(pitch == dense, Shape, "scale_inv", "has rows {pitch} bytes apart, but must be dense: {dense}");
+        ensure!(
+            pitch == dense,
+            Shape,
+            "scale_inv",
+            "has rows {pitch} bytes apart, but must be dense: {dense}"
+        );
         scales.address = address;
     }
     Ok(Side { data, scales, amax: amax.map_or(0, |amax| amax.address) })

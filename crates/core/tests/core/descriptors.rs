@@ -50,7 +50,11 @@ fn impossible_descriptors_are_refused() {
     assert_refused(describe(usize::MAX, Shape::new(DType::F32, MAX_EXTENT + 1, 1), 1), "tensor", Rule::Limit);
     assert_refused(padded_capacity(MAX_EXTENT, 2, 128), "groups", Rule::Limit);
     assert_refused(Layout::new(Shape::new(DType::BF16, 4, 4), Scaling::Block1x128), "layout", Rule::DType);
-    assert_refused(Layout::grouped(Shape::new(DType::E4M3, 5, 4), Scaling::Mxfp8, Grouping::Stacked(2)), "grouping", Rule::Shape);
+    assert_refused(
+        Layout::grouped(Shape::new(DType::E4M3, 5, 4), Scaling::Mxfp8, Grouping::Stacked(2)),
+        "grouping",
+        Rule::Shape,
+    );
 
     let layout = Layout::new(Shape::new(DType::E4M3, 5, 4), Scaling::Block1x128).unwrap();
     let data = || Part::new(HostTensor::zeros(layout.shape()));
@@ -64,7 +68,11 @@ fn layout_format_1_keeps_its_shapes() {
     let shapes = |scaling: Scaling, grouping| {
         let dtype = if scaling.is_nvfp4() { DType::E2M1 } else { DType::E4M3 };
         let layout = Layout::grouped(Shape::new(dtype, 390, 700), scaling, grouping).unwrap();
-        let all = [layout.scale_shape(Direction::Rowwise), layout.data_shape(Direction::Columnwise), layout.scale_shape(Direction::Columnwise)];
+        let all = [
+            layout.scale_shape(Direction::Rowwise),
+            layout.data_shape(Direction::Columnwise),
+            layout.scale_shape(Direction::Columnwise),
+        ];
         all.map(|shape| (shape.rows, shape.cols))
     };
     assert_eq!(LAYOUT_FORMAT, 1);

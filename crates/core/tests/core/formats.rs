@@ -8,7 +8,9 @@ fn nearest(dtype: DType, value: f32) -> u32 {
     let sign = 1 << (dtype.bits() - 1);
     let magnitude = f64::from(value.abs().min(dtype.largest()));
     let distance = |code: u32| ((f64::from(dtype.decode(code)) - magnitude).abs(), code % 2);
-    let code = (0..sign).filter(|&code| dtype.decode(code).is_finite()).min_by(|&a, &b| distance(a).partial_cmp(&distance(b)).unwrap());
+    let code = (0..sign)
+        .filter(|&code| dtype.decode(code).is_finite())
+        .min_by(|&a, &b| distance(a).partial_cmp(&distance(b)).unwrap());
     code.unwrap() | if value.is_sign_negative() { sign } else { 0 }
 }
 
@@ -16,7 +18,11 @@ fn nearest(dtype: DType, value: f32) -> u32 {
 fn every_16_bit_value_rounds_to_the_nearest_code() {
     for value in (0..=0xFFFF).flat_map(|code| [DType::BF16.decode(code), DType::F16.decode(code)]) {
         for (dtype, nan) in [(DType::E4M3, 0x7F), (DType::E5M2, 0x7F), (DType::E2M1, 7)] {
-            assert_eq!(dtype.encode(value), if value.is_nan() { nan } else { nearest(dtype, value) }, "{value:e} to {dtype}");
+            assert_eq!(
+                dtype.encode(value),
+                if value.is_nan() { nan } else { nearest(dtype, value) },
+                "{value:e} to {dtype}"
+            );
         }
     }
 }
@@ -25,18 +31,32 @@ fn every_16_bit_value_rounds_to_the_nearest_code() {
 fn every_code_has_its_value() {
     // `float8` takes the largest E5M2 code for infinity, so that one is checked by `largest`.
     for code in (0..=0xFFu8).filter(|code| code & 0x7F != 0x7B) {
-        for (dtype, wanted) in [(DType::E4M3, F8E4M3::from_bits(code).to_f32()), (DType::E5M2, F8E5M2::from_bits(code).to_f32())] {
+        for (dtype, wanted) in
+            [(DType::E4M3, F8E4M3::from_bits(code).to_f32()), (DType::E5M2, F8E5M2::from_bits(code).to_f32())]
+        {
             let value = dtype.decode(code.into());
-            assert!(value.to_bits() == wanted.to_bits() || value.is_nan() && wanted.is_nan(), "{code:#x} in {dtype}");
+            assert!(
+                value.to_bits() == wanted.to_bits() || value.is_nan() && wanted.is_nan(),
+                "{code:#x} in {dtype}"
+            );
         }
     }
-    assert_eq!([DType::E4M3.decode(0x7E), DType::E5M2.decode(0x7B)], [DType::E4M3.largest(), DType::E5M2.largest()]);
-    assert_eq!([0, 1, 2, 3, 4, 5, 6, 7, 15].map(|code| DType::E2M1.decode(code)), [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -6.0]);
+    assert_eq!(
+        [DType::E4M3.decode(0x7E), DType::E5M2.decode(0x7B)],
+        [DType::E4M3.largest(), DType::E5M2.largest()]
+    );
+    assert_eq!(
+        [0, 1, 2, 3, 4, 5, 6, 7, 15].map(|code| DType::E2M1.decode(code)),
+        [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -6.0]
+    );
 }
 
 #[test]
 fn e2m1_ties_go_to_the_even_code() {
-    assert_eq!([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0].map(|tie| DType::E2M1.round(tie)), [0.0, 1.0, 1.0, 2.0, 2.0, 4.0, 4.0]);
+    assert_eq!(
+        [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0].map(|tie| DType::E2M1.round(tie)),
+        [0.0, 1.0, 1.0, 2.0, 2.0, 4.0, 4.0]
+    );
     assert_eq!([-0.0, -0.1].map(|value| DType::E2M1.encode(value)), [8, 8]);
 }
 

@@ -11,7 +11,10 @@ use fusewire_testkit::compare::assert_refused;
 const ROLE: &str = "FUSEWIRE_TEST_CHILD";
 
 fn unit(text: &'static str) -> Unit {
-    Unit { source: Source { file: File { path: "test/probe.cu", text }, headers: &[] }, constants: vec![("VALUE", "7".into())] }
+    Unit {
+        source: Source { file: File { path: "test/probe.cu", text }, headers: &[] },
+        constants: vec![("VALUE", "7".into())],
+    }
 }
 
 /// In a child, 16 threads ask for one cold kernel, and this returns true.
@@ -20,7 +23,8 @@ fn acted_as_child() -> bool {
         return false;
     }
     tracing_subscriber::fmt().with_writer(std::io::stdout).init();
-    let probe = unit("#include \"common/base.cuh\"\nextern \"C\" __global__ void probe(u32* out) { *out = VALUE; }");
+    let probe =
+        unit("#include \"common/base.cuh\"\nextern \"C\" __global__ void probe(u32* out) { *out = VALUE; }");
     thread::scope(|scope| {
         for _ in 0..16 {
             scope.spawn(|| match jit::code(&probe, Arch::HOPPER) {
@@ -61,7 +65,10 @@ fn architectures_are_read_as_people_write_them() {
         assert_eq!(name.parse::<Arch>().unwrap(), Arch::HOPPER);
     }
     let ptx: Arch = "compute_80".parse().unwrap();
-    assert_eq!([ptx.to_string(), Arch::sm(89).to_string(), Arch::sm(120).to_string()], ["compute_80", "sm_89", "sm_120a"]);
+    assert_eq!(
+        [ptx.to_string(), Arch::sm(89).to_string(), Arch::sm(120).to_string()],
+        ["compute_80", "sm_89", "sm_120a"]
+    );
     assert!(ptx.runs_on(120) && !ptx.runs_on(75) && Arch::sm(80).runs_on(86) && !Arch::sm(80).runs_on(90));
     for name in ["", "hopper", "70", "90 -G"] {
         assert_refused(name.parse::<Arch>(), "architecture", Rule::Value);
@@ -74,7 +81,10 @@ fn a_missing_nvrtc_is_an_error_that_names_the_fix() {
         return;
     }
     let log = log_of(start("FUSEWIRE_NVRTC", Path::new("/no such folder/libnvrtc.so")));
-    assert!(log.contains("error: NVRTC could not be loaded") && log.contains("name the file in FUSEWIRE_NVRTC"), "{log}");
+    assert!(
+        log.contains("error: NVRTC could not be loaded") && log.contains("name the file in FUSEWIRE_NVRTC"),
+        "{log}"
+    );
 }
 
 mod nvrtc {
@@ -126,7 +136,10 @@ mod nvrtc {
         fs::create_dir(&entry).unwrap();
         for blocked in [file.path(), cache.path()] {
             let log = log_of(start("FUSEWIRE_CACHE_DIR", blocked));
-            assert!(log.contains("compiled") && log.contains("could not cache it") && !log.contains("error:"), "{log}");
+            assert!(
+                log.contains("compiled") && log.contains("could not cache it") && !log.contains("error:"),
+                "{log}"
+            );
         }
         assert_eq!(entries(cache.path()), [entry]);
     }
@@ -138,13 +151,18 @@ mod nvrtc {
         let error = nvrtc.compile(&unit("nonsense"), Arch::HOPPER).unwrap_err();
         assert!(matches!(&error, Error::Compile { log, .. } if log.contains("test/probe.cu(1)")), "{error}");
         let error = nvrtc.compile(&unit(""), Arch::sm(990)).unwrap_err();
-        assert!(matches!(&error, Error::Unsupported(message) if message.contains("name a newer one")), "{error}");
+        assert!(
+            matches!(&error, Error::Unsupported(message) if message.contains("name a newer one")),
+            "{error}"
+        );
     }
 
     #[test]
     #[ignore = "needs NVRTC"]
     fn a_virtual_architecture_gives_ptx() {
-        let compiled = Nvrtc::get().unwrap().compile(&unit("extern \"C\" __global__ void probe() {}"), "compute_80".parse().unwrap());
+        let compiled = Nvrtc::get()
+            .unwrap()
+            .compile(&unit("extern \"C\" __global__ void probe() {}"), "compute_80".parse().unwrap());
         let ptx = String::from_utf8(compiled.unwrap().code).unwrap();
         assert!(ptx.contains(".target sm_80") && ptx.ends_with('\0'));
     }

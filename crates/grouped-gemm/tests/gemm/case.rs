@@ -80,7 +80,8 @@ impl Case {
     fn random(&self, sides: Sides, dtype: DType, seed: u64) -> Vec<HostTensor> {
         let make = |(index, group): (usize, &[usize; 3])| {
             let values = normal(Shape::new(dtype, group[sides.0], group[sides.1]), seed + 8 * index as u64);
-            let size = |row: usize, col: usize| [1.0, 0.3, 2.2][(index + row % 2 + row / 128 + col / 128 * 2) % 3];
+            let size =
+                |row: usize, col: usize| [1.0, 0.3, 2.2][(index + row % 2 + row / 128 + col / 128 * 2) % 3];
             HostTensor::from_fn(values.shape(), |row, col| values.get(row, col) * size(row, col))
         };
         self.groups.par_iter().enumerate().map(make).collect()
@@ -91,7 +92,8 @@ impl Case {
         if self.is_listed(sides) {
             return each.to_vec();
         }
-        let spare = poison(Shape::new(dtype, if sides == W { 0 } else { self.buffer[0] }, self.buffer[sides.1]));
+        let spare =
+            poison(Shape::new(dtype, if sides == W { 0 } else { self.buffer[0] }, self.buffer[sides.1]));
         let all = || each.iter().chain([&spare]);
         let shape = Shape { rows: all().map(|t| t.shape().rows).sum(), ..spare.shape() };
         vec![HostTensor::from_bytes(shape, all().flat_map(|t| t.bytes().iter().copied()).collect()).unwrap()]
@@ -107,28 +109,56 @@ impl Case {
         ends.chain([all.shape().rows]).map(|end| all.rows(std::mem::replace(&mut start, end)..end)).collect()
     }
 
-    fn input(&self, stream: &Arc<CudaStream>, groups: &Groups, sides: Sides, (dtype, scaling): Format, direction: Direction, seed: u64) -> Input {
+    fn input(
+        &self,
+        stream: &Arc<CudaStream>,
+        groups: &Groups,
+        sides: Sides,
+        (dtype, scaling): Format,
+        direction: Direction,
+        seed: u64,
+    ) -> Input {
         let source = if scaling.is_some() { DType::BF16 } else { dtype };
         let mut values = self.random(sides, source, seed);
         if let Some(group) = self.nan_group {
             values[group] = poison(values[group].shape());
         }
-        let plain: Vec<_> = self.stored(sides, source, &values).iter().map(|t| Guarded::new(stream, t, self.placements[0])).collect();
+        let plain: Vec<_> = self
+            .stored(sides, source, &values)
+            .iter()
+            .map(|t| Guarded::new(stream, t, self.placements[0]))
+            .collect();
         let Some(scaling) = scaling else { return Input { plain, quantized: Vec::new(), values } };
 
         let (count, sizes) = (self.groups.len(), self.sizes());
         let routed = sides != W && !self.listed_tokens;
-        let grouping = if routed { Grouping::Routed(count) } else if self.is_listed(sides) { Grouping::Whole } else { Grouping::Stacked(count) };
+        let grouping = if routed {
+            Grouping::Routed(count)
+        } else if self.is_listed(sides) {
+            Grouping::Whole
+        } else {
+            Grouping::Stacked(count)
+        };
         let quantize = |x: &Guarded| {
             let layout = Layout::grouped(Shape { dtype, ..x.view().shape() }, scaling, grouping).unwrap();
-            let mut out = GuardedQuantized::new(stream, &poisoned_quantized(layout, Direction::BOTH), self.placements[0]);
+            let mut out = GuardedQuantized::new(
+                stream,
+                &poisoned_quantized(layout, Direction::BOTH),
+                self.placements[0],
+            );
             let mut amax = Guarded::floats(stream, &vec![0.0; count]);
-            let cast = if scaling == Scaling::PerTensor { Cast::new(x.view()).current_scaling(&mut amax) } else { Cast::new(x.view()).power_of_two(false) };
+            let cast = if scaling == Scaling::PerTensor {
+                Cast::new(x.view()).current_scaling(&mut amax)
+            } else {
+                Cast::new(x.view()).power_of_two(false)
+            };
             if routed { cast.groups(groups) } else { cast }.run(stream, out.view_mut()).unwrap();
             out
         };
         let quantized: Vec<_> = plain.iter().map(quantize).collect();
-        let values = quantized.iter().map(|q| dequantize(&q.download(), direction, routed.then_some(&sizes), DType::F32).unwrap());
+        let values = quantized
+            .iter()
+            .map(|q| dequantize(&q.download(), direction, routed.then_some(&sizes), DType::F32).unwrap());
         Input { plain: Vec::new(), values: self.split(sides, values.collect()), quantized }
     }
 
@@ -136,7 +166,8 @@ impl Case {
     pub fn check(&self) {
         use Direction::{Columnwise, Rowwise};
         let stream = gpu();
-        let name = format!("{:?}", Self { groups: self.groups.iter().copied().take(8).collect(), ..self.clone() });
+        let name =
+            format!("{:?}", Self { groups: self.groups.iter().copied().take(8).collect(), ..self.clone() });
         let mut groups = match &self.bad_offsets {
             Some(offsets) => Groups::from_offsets(stream.clone_htod(offsets).unwrap()).unwrap(),
             None => Groups::from_sizes(&stream, &self.sizes()).unwrap(),
@@ -146,9 +177,14 @@ impl Case {
             Pass::Dgrad => ([Y, W, X], [Rowwise, Columnwise]),
             Pass::Wgrad => ([Y, X, W], [Columnwise, Columnwise]),
         };
-        let inputs = [0, 1].map(|i| self.input(&stream, &groups, sides[i], self.formats[i], directions[i], i as u64));
+        let inputs =
+            [0, 1].map(|i| self.input(&stream, &groups, sides[i], self.formats[i], directions[i], i as u64));
         groups.take_fault(&stream).unwrap();
-        let before: Vec<_> = self.random(sides[2], self.output, 2).into_iter().map(|t| if self.accumulate { t } else { poison(t.shape()) }).collect();
+        let before: Vec<_> = self
+            .random(sides[2], self.output, 2)
+            .into_iter()
+            .map(|t| if self.accumulate { t } else { poison(t.shape()) })
+            .collect();
         let bias = normal(Shape::new(self.output, self.groups.len(), self.buffer[1]), 3);
 
         let [first, second] = [(); 2].map(|()| self.run(&stream, &groups, &inputs, sides, &before, &bias));
@@ -163,21 +199,36 @@ impl Case {
             let mut product = Product::new(self.pass, r, c).unwrap();
             let n = self.groups[g][1];
             if self.bias && self.pass == Pass::Forward {
-                product = product.bias(&block_of(&bias, g..g + 1, 0..n).values().collect::<Vec<_>>()).unwrap();
+                product =
+                    product.bias(&block_of(&bias, g..g + 1, 0..n).values().collect::<Vec<_>>()).unwrap();
             } else if self.bias {
-                compare::column_sums(&block_of(&dbias, g..g + 1, 0..n), r, &[r.shape().rows], 0.0).in_case(&name);
+                compare::column_sums(&block_of(&dbias, g..g + 1, 0..n), r, &[r.shape().rows], 0.0)
+                    .in_case(&name);
             }
             self.judge(&product, &before[g], &out[g], &saved[g]).in_case(format!("group {g} of {name}"));
         });
     }
 
-    fn run(&self, stream: &Arc<CudaStream>, groups: &Groups, inputs: &[Input; 2], sides: [Sides; 3], before: &[HostTensor], bias: &HostTensor) -> ([Vec<HostTensor>; 2], HostTensor) {
+    fn run(
+        &self,
+        stream: &Arc<CudaStream>,
+        groups: &Groups,
+        inputs: &[Input; 2],
+        sides: [Sides; 3],
+        before: &[HostTensor],
+        bias: &HostTensor,
+    ) -> ([Vec<HostTensor>; 2], HostTensor) {
         let upload = |t: &HostTensor| Guarded::new(stream, t, self.placements[1]);
-        let [mut out, mut saved] = [(); 2].map(|()| self.stored(sides[2], self.output, before).iter().map(upload).collect::<Vec<_>>());
+        let [mut out, mut saved] = [(); 2]
+            .map(|()| self.stored(sides[2], self.output, before).iter().map(upload).collect::<Vec<_>>());
         let mut bias = upload(bias);
         {
-            let plain = inputs.each_ref().map(|input| List::new(stream, input.plain.iter().map(Guarded::view)).unwrap());
-            let quantized = inputs.each_ref().map(|input| List::new(stream, input.quantized.iter().map(GuardedQuantized::view)).unwrap());
+            let plain = inputs
+                .each_ref()
+                .map(|input| List::new(stream, input.plain.iter().map(Guarded::view)).unwrap());
+            let quantized = inputs
+                .each_ref()
+                .map(|input| List::new(stream, input.quantized.iter().map(GuardedQuantized::view)).unwrap());
             let [r, c] = [0, 1].map(|i| match (self.formats[i].1.is_some(), self.is_listed(sides[i])) {
                 (false, false) => Operand::from(plain[i].items()[0]),
                 (true, false) => quantized[i].items()[0].into(),
@@ -185,9 +236,13 @@ impl Case {
                 (true, true) => (&quantized[i]).into(),
             });
             let mut lists = [None, None];
-            let mut outputs = [&mut out, &mut saved].into_iter().zip(&mut lists).map(|(tensors, list)| match self.is_listed(sides[2]) {
-                true => Output::from(list.insert(List::new(stream, tensors.iter_mut().map(Guarded::view_mut)).unwrap())),
-                false => tensors[0].view_mut().into(),
+            let mut outputs = [&mut out, &mut saved].into_iter().zip(&mut lists).map(|(tensors, list)| {
+                match self.is_listed(sides[2]) {
+                    true => Output::from(
+                        list.insert(List::new(stream, tensors.iter_mut().map(Guarded::view_mut)).unwrap()),
+                    ),
+                    false => tensors[0].view_mut().into(),
+                }
             });
             let out = outputs.next().unwrap();
             let mut gemm = match (self.pass, self.bias) {
@@ -208,10 +263,19 @@ impl Case {
             }
             gemm.accumulate(self.accumulate).run(stream, out).unwrap();
         }
-        ([out, saved].map(|each| self.split(sides[2], each.iter().map(Guarded::download).collect())), bias.download())
+        (
+            [out, saved].map(|each| self.split(sides[2], each.iter().map(Guarded::download).collect())),
+            bias.download(),
+        )
     }
 
-    fn judge(&self, product: &Product, before: &HostTensor, out: &HostTensor, saved: &HostTensor) -> compare::Verdict {
+    fn judge(
+        &self,
+        product: &Product,
+        before: &HostTensor,
+        out: &HostTensor,
+        saved: &HostTensor,
+    ) -> compare::Verdict {
         if self.accumulate && product.depth() == 0 && !self.bias {
             return compare::identical(out, before);
         }

@@ -18,7 +18,8 @@ fn fp8(pass: Pass) -> [Format; 2] {
 
 /// Checks the cases that `make` gives for each pass, in BF16 and in FP8.
 fn in_every_pass<I: IntoIterator<Item = Case>>(make: impl Fn(Pass, [Format; 2]) -> I) {
-    let cases: Vec<Case> = PASSES.into_iter().flat_map(|pass| [make(pass, BF16), make(pass, fp8(pass))]).flatten().collect();
+    let cases: Vec<Case> =
+        PASSES.into_iter().flat_map(|pass| [make(pass, BF16), make(pass, fp8(pass))]).flatten().collect();
     cases.par_iter().for_each(Case::check);
 }
 
@@ -32,7 +33,10 @@ fn every_routing() {
     in_every_pass(|pass, formats| {
         cases::routings().into_iter().map(move |(rows, sizes)| {
             let (n, k) = if sizes.len() > 100 { (16, 32) } else { (256, 144) };
-            let case = Case { buffer: [rows - sizes.iter().sum::<usize>(), n, k], ..Case::new(pass, formats, &sizes, n, k) };
+            let case = Case {
+                buffer: [rows - sizes.iter().sum::<usize>(), n, k],
+                ..Case::new(pass, formats, &sizes, n, k)
+            };
             Case { bias: pass == Pass::Wgrad && takes_bias(&case), ..case }
         })
     });
@@ -41,8 +45,15 @@ fn every_routing() {
 #[test]
 #[ignore = "needs a GPU"]
 fn few_rows_and_many() {
-    let split = |groups: usize, rows: usize| (0..groups).map(|g| rows * (g + 1).pow(2) / groups.pow(2) - rows * g.pow(2) / groups.pow(2)).collect::<Vec<_>>();
-    in_every_pass(|pass, formats| [(1, 127), (8, 15), (16, 10027)].map(|(groups, rows)| Case::new(pass, formats, &split(groups, rows), 512, 128)));
+    let split = |groups: usize, rows: usize| {
+        (0..groups)
+            .map(|g| rows * (g + 1).pow(2) / groups.pow(2) - rows * g.pow(2) / groups.pow(2))
+            .collect::<Vec<_>>()
+    };
+    in_every_pass(|pass, formats| {
+        [(1, 127), (8, 15), (16, 10027)]
+            .map(|(groups, rows)| Case::new(pass, formats, &split(groups, rows), 512, 128))
+    });
 }
 
 #[test]
@@ -57,7 +68,10 @@ fn every_config_at_every_tile_height() {
             (config.tile_rows, config.cluster, config.stages, config.band) = fields;
             config
         });
-        let cases = overrides.into_iter().chain([Config::PORTABLE]).map(|config| Case { config: Some(config), ..Case::new(pass, formats, &sizes, 336, 272) });
+        let cases = overrides
+            .into_iter()
+            .chain([Config::PORTABLE])
+            .map(|config| Case { config: Some(config), ..Case::new(pass, formats, &sizes, 336, 272) });
         cases.collect::<Vec<_>>()
     });
 }
@@ -66,8 +80,19 @@ fn every_config_at_every_tile_height() {
 #[ignore = "needs a GPU"]
 fn odd_shapes_and_placements() {
     use Placement::{Dense, Shifted, Strided};
-    let shapes = [(0, 16, [Dense; 2]), (16, 0, [Dense; 2]), (1, 1, [Dense; 2]), (43, 1025, [Dense; 2]), (712, 200, [Strided; 2]), (131, 67, [Strided; 2]), (128, 256, [Shifted, Dense]), (128, 256, [Dense, Shifted])];
-    in_every_pass(|pass, formats| shapes.map(|(n, k, placements)| Case { placements, ..Case::new(pass, formats, EDGES, n, k) }));
+    let shapes = [
+        (0, 16, [Dense; 2]),
+        (16, 0, [Dense; 2]),
+        (1, 1, [Dense; 2]),
+        (43, 1025, [Dense; 2]),
+        (712, 200, [Strided; 2]),
+        (131, 67, [Strided; 2]),
+        (128, 256, [Shifted, Dense]),
+        (128, 256, [Dense, Shifted]),
+    ];
+    in_every_pass(|pass, formats| {
+        shapes.map(|(n, k, placements)| Case { placements, ..Case::new(pass, formats, EDGES, n, k) })
+    });
 }
 
 #[test]
@@ -76,10 +101,15 @@ fn outputs_biases_gelu_and_accumulation() {
     in_every_pass(|pass, formats| {
         let plain = Case { buffer: [9, 144, 80], ..Case::new(pass, formats, EDGES, 144, 80) };
         let biased = Case { bias: takes_bias(&plain), ..plain.clone() };
-        let mut cases = vec![Case { output: DType::F32, ..plain.clone() }, Case { accumulate: true, ..plain }];
+        let mut cases =
+            vec![Case { output: DType::F32, ..plain.clone() }, Case { accumulate: true, ..plain }];
         cases.push(Case { output: DType::F32, accumulate: true, ..biased.clone() });
         if pass == Pass::Forward {
-            cases.extend([Case { gelu: true, ..biased.clone() }, Case { gelu: true, output: DType::F32, ..biased.clone() }, biased]);
+            cases.extend([
+                Case { gelu: true, ..biased.clone() },
+                Case { gelu: true, output: DType::F32, ..biased.clone() },
+                biased,
+            ]);
         }
         cases
     });
@@ -90,8 +120,15 @@ fn outputs_biases_gelu_and_accumulation() {
 fn f16_and_the_other_fp8_scalings() {
     use Scaling::{Block1x128, Block128x128, PerTensor};
     let pairs = [[PerTensor; 2], [Block1x128; 2], [Block128x128, Block1x128], [PerTensor, Block128x128]];
-    let formats = pairs.map(|[r, c]| [(DType::E4M3, Some(r)), (DType::E5M2, Some(c))]).into_iter().chain([[(DType::F16, None); 2]]);
-    let cases: Vec<_> = formats.flat_map(|formats| PASSES.map(|pass| Case { output: DType::F16, ..Case::new(pass, formats, EDGES, 272, 400) })).collect();
+    let formats = pairs
+        .map(|[r, c]| [(DType::E4M3, Some(r)), (DType::E5M2, Some(c))])
+        .into_iter()
+        .chain([[(DType::F16, None); 2]]);
+    let cases: Vec<_> = formats
+        .flat_map(|formats| {
+            PASSES.map(|pass| Case { output: DType::F16, ..Case::new(pass, formats, EDGES, 272, 400) })
+        })
+        .collect();
     cases.par_iter().for_each(Case::check);
 }
 
@@ -101,12 +138,18 @@ fn lists_and_groups_with_shapes_of_their_own() {
     in_every_pass(|pass, formats| {
         let case = Case { placements: [Placement::Strided; 2], ..Case::new(pass, formats, EDGES, 144, 272) };
         let own = Case { listed_tokens: true, listed_weights: true, bias: takes_bias(&case), ..case.clone() };
-        let shapes = vec![[5, 16, 400], [0, 32, 32], [300, 144, 0], [129, 0, 8], [70, 136, 72], [257, 8, 264]];
+        let shapes =
+            vec![[5, 16, 400], [0, 32, 32], [300, 144, 0], [129, 0, 8], [70, 136, 72], [257, 8, 264]];
         [
             Case { listed_weights: true, ..case.clone() },
             Case { listed_tokens: true, ..case },
             Case { groups: shapes, ..own.clone() },
-            Case { groups: vec![[33, 7, 129], [2, 144, 5]], placements: [Placement::Shifted; 2], gelu: pass == Pass::Forward, ..own },
+            Case {
+                groups: vec![[33, 7, 129], [2, 144, 5]],
+                placements: [Placement::Shifted; 2],
+                gelu: pass == Pass::Forward,
+                ..own
+            },
         ]
     });
 }
@@ -114,7 +157,12 @@ fn lists_and_groups_with_shapes_of_their_own() {
 #[test]
 #[ignore = "needs a GPU"]
 fn nan_stays_in_its_group() {
-    in_every_pass(|pass, formats| [1, 2].map(|group| Case { nan_group: Some(group), ..Case::new(pass, formats, &[70, 30, 130, 65], 144, 208) }));
+    in_every_pass(|pass, formats| {
+        [1, 2].map(|group| Case {
+            nan_group: Some(group),
+            ..Case::new(pass, formats, &[70, 30, 130, 65], 144, 208)
+        })
+    });
 }
 
 #[test]
@@ -132,10 +180,14 @@ fn bad_offsets_are_clamped_and_flagged() {
 #[ignore = "needs a GPU"]
 fn a_graph_follows_the_routing() {
     let stream = gpu();
-    let [x, weights] = [(256, 64), (2 * 96, 64)].map(|(rows, cols)| device_normal(&stream, rows, cols).unwrap());
-    let [mut replayed, mut direct] = [(); 2].map(|()| Guarded::poisoned(&stream, Shape::new(DType::BF16, 256, 96), Placement::Dense));
+    let [x, weights] =
+        [(256, 64), (2 * 96, 64)].map(|(rows, cols)| device_normal(&stream, rows, cols).unwrap());
+    let [mut replayed, mut direct] =
+        [(); 2].map(|()| Guarded::poisoned(&stream, Shape::new(DType::BF16, 256, 96), Placement::Dense));
     let mut groups = Groups::from_sizes(&stream, &[128, 128]).unwrap();
-    let run = |groups: &Groups, out: &mut Guarded| GroupedGemm::forward(x.view(), weights.view()).groups(groups).run(&stream, out.view_mut());
+    let run = |groups: &Groups, out: &mut Guarded| {
+        GroupedGemm::forward(x.view(), weights.view()).groups(groups).run(&stream, out.view_mut())
+    };
     run(&groups, &mut direct).unwrap();
     let (graph, before) = (capture(&stream, || run(&groups, &mut replayed)).unwrap(), direct.download());
 
@@ -157,15 +209,33 @@ fn huge_tensors_are_right_to_the_last_row() {
     let check = |got: HostTensor, product: reference::Product| {
         for (index, got) in got.values().enumerate() {
             let (row, col) = (index / 8, index % 8);
-            compare::sum_within_bound(got, DType::BF16, product.get(row, col), product.magnitude(row, col), product.depth(), 0.0).in_case(index);
+            compare::sum_within_bound(
+                got,
+                DType::BF16,
+                product.get(row, col),
+                product.magnitude(row, col),
+                product.depth(),
+                0.0,
+            )
+            .in_case(index);
         }
     };
-    let (mut y, mut dw) = (DeviceTensor::zeros(&stream, x.shape()).unwrap(), DeviceTensor::zeros(&stream, weights.shape()).unwrap());
+    let (mut y, mut dw) = (
+        DeviceTensor::zeros(&stream, x.shape()).unwrap(),
+        DeviceTensor::zeros(&stream, weights.shape()).unwrap(),
+    );
     GroupedGemm::forward(x.view(), weights.view()).groups(&groups).run(&stream, y.view_mut()).unwrap();
     GroupedGemm::wgrad(y.view(), x.view()).groups(&groups).run(&stream, dw.view_mut()).unwrap();
     let [x_end, y_end] = [&x, &y].map(|tensor| block(tensor, last.clone(), cols - 8..cols));
-    check(block(&dw, corner.clone(), cols - 8..cols), reference::Product::new(Pass::Wgrad, &y_end, &x_end).unwrap());
-    check(y_end, reference::Product::new(Pass::Forward, &block(&x, last, 0..cols), &block(&weights, corner, 0..cols)).unwrap());
+    check(
+        block(&dw, corner.clone(), cols - 8..cols),
+        reference::Product::new(Pass::Wgrad, &y_end, &x_end).unwrap(),
+    );
+    check(
+        y_end,
+        reference::Product::new(Pass::Forward, &block(&x, last, 0..cols), &block(&weights, corner, 0..cols))
+            .unwrap(),
+    );
 }
 
 #[test]
@@ -173,15 +243,27 @@ fn huge_tensors_are_right_to_the_last_row() {
 fn bad_input_is_refused_with_the_output_untouched() {
     let stream = gpu();
     let tensor = |dtype, rows, cols| DeviceTensor::zeros(&stream, Shape::new(dtype, rows, cols)).unwrap();
-    let (x, w, half, mut bias) = (tensor(DType::BF16, 10, 32), tensor(DType::BF16, 32, 32), tensor(DType::F16, 32, 32), tensor(DType::F32, 2, 17));
+    let (x, w, half, mut bias) = (
+        tensor(DType::BF16, 10, 32),
+        tensor(DType::BF16, 32, 32),
+        tensor(DType::F16, 32, 32),
+        tensor(DType::F32, 2, 17),
+    );
     let quantized = |rows, scaling, grouping, directions| {
-        Quantized::zeros(&stream, Layout::grouped(Shape::new(DType::E4M3, rows, 32), scaling, grouping).unwrap(), directions).unwrap()
+        Quantized::zeros(
+            &stream,
+            Layout::grouped(Shape::new(DType::E4M3, rows, 32), scaling, grouping).unwrap(),
+            directions,
+        )
+        .unwrap()
     };
     let x8 = quantized(10, Scaling::Block128x128, Grouping::Routed(2), Direction::BOTH);
     let w8 = |scaling, grouping| quantized(32, scaling, grouping, &[Direction::Columnwise]);
-    let (groups, three) = (Groups::from_sizes(&stream, &[4, 6]).unwrap(), Groups::from_sizes(&stream, &[1; 3]).unwrap());
+    let (groups, three) =
+        (Groups::from_sizes(&stream, &[4, 6]).unwrap(), Groups::from_sizes(&stream, &[1; 3]).unwrap());
     let mut out = Guarded::poisoned(&stream, Shape::new(DType::BF16, 10, 16), Placement::Dense);
-    let mut refuse = |gemm: GroupedGemm, argument, rule| assert_refused(gemm.run(&stream, out.view_mut()), argument, rule);
+    let mut refuse =
+        |gemm: GroupedGemm, argument, rule| assert_refused(gemm.run(&stream, out.view_mut()), argument, rule);
     let forward = || GroupedGemm::forward(x.view(), w.view());
     let mut no_band = Config::PORTABLE;
     no_band.band = 0;

@@ -52,7 +52,10 @@ proptest! {
 #[test]
 fn the_reference_multiplies_adds_a_bias_and_accumulates() {
     let matrix = |values: &[f32], rows| HostTensor::from_slice(values, rows, values.len() / rows).unwrap();
-    let product = Product::new(Pass::Forward, &matrix(&[1.0, 2.0], 1), &matrix(&[3.0, 4.0, 5.0, -6.0], 2)).unwrap().bias(&[0.5, 7.0]).unwrap();
+    let product = Product::new(Pass::Forward, &matrix(&[1.0, 2.0], 1), &matrix(&[3.0, 4.0, 5.0, -6.0], 2))
+        .unwrap()
+        .bias(&[0.5, 7.0])
+        .unwrap();
     let mut out = product.rounded(DType::F32);
     assert_eq!(out, matrix(&[11.5, 0.0], 1));
     assert_eq!(product.gelu(DType::F32), out);
@@ -63,7 +66,8 @@ fn the_reference_multiplies_adds_a_bias_and_accumulates() {
 
 #[test]
 fn a_config_prints_and_a_bad_one_is_refused() {
-    let mut config = Config::choose(&Problem::new(Pass::Forward, DType::BF16, 64, 1 << 16, 4096, 4096), &Device::H100);
+    let mut config =
+        Config::choose(&Problem::new(Pass::Forward, DType::BF16, 64, 1 << 16, 4096, 4096), &Device::H100);
     assert_eq!(config.to_string(), "Hopper 256x128, cluster 2, 4 stages, band 12");
     config.stages = 5;
     assert_refused(config.check(DType::BF16, &Device::H100), "config", Rule::Limit);

@@ -33,7 +33,9 @@ impl Access {
     pub fn of(matrices: [&Matrix; 2], dtype: DType) -> Self {
         let is_flat = |matrix: &Matrix| {
             let len = u64::from(matrix.rows) * u64::from(matrix.cols);
-            matrix.pitch == dtype.bytes(matrix.cols as usize) as u64 && matrix.address.is_multiple_of(16) && len.is_multiple_of(8)
+            matrix.pitch == dtype.bytes(matrix.cols as usize) as u64
+                && matrix.address.is_multiple_of(16)
+                && len.is_multiple_of(8)
         };
         if matrices.into_iter().all(is_flat) {
             Self::Flat
@@ -113,5 +115,11 @@ pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
     let sizes = (2..=super::MAX_SIZE).filter(|size| coverage == Coverage::Full || some.contains(size));
     let factors: Vec<Factors> = sizes.filter_map(|size| factors(size, None).ok()).collect();
     let (accesses, flags) = ([Access::Elements, Access::Lines, Access::Flat], [false, true]);
-    coverage.select(variants!(Config { factors: &factors, dtype: DType::WIDE, access: &accesses, signed: &flags, inverse: &[false] }))
+    coverage.select(variants!(Config {
+        factors: &factors,
+        dtype: DType::WIDE,
+        access: &accesses,
+        signed: &flags,
+        inverse: &[false]
+    }))
 }

@@ -42,7 +42,13 @@ fn built_in_entry(order: usize, row: usize, col: usize) -> i8 {
     match order {
         12 | 20 if row == col => 1,
         12 | 20 => conference(order - 1, row, col),
-        28 if row / 2 == col / 2 => if row % 2 + col % 2 == 0 { 1 } else { -1 },
+        28 if row / 2 == col / 2 => {
+            if row % 2 + col % 2 == 0 {
+                1
+            } else {
+                -1
+            }
+        }
         28 => conference(13, row / 2, col / 2) * sylvester(row % 2, col % 2),
         _ => sylvester(row / 20, col / 20) * built_in_entry(20, row % 20, col % 20),
     }
@@ -54,9 +60,11 @@ impl HadamardMatrix {
 
     /// The built-in matrix of `order`.
     pub fn built_in(order: usize) -> Result<Self> {
-        static BUILT: LazyLock<[HadamardMatrix; 4]> =
-            LazyLock::new(|| ORDERS.map(|order| HadamardMatrix::from_fn(order, |row, col| built_in_entry(order, row, col))));
-        let unknown = || Error::invalid("order", Rule::Value, format!("is {order}, but must be 12, 20, 28 or 40"));
+        static BUILT: LazyLock<[HadamardMatrix; 4]> = LazyLock::new(|| {
+            ORDERS.map(|order| HadamardMatrix::from_fn(order, |row, col| built_in_entry(order, row, col)))
+        });
+        let unknown =
+            || Error::invalid("order", Rule::Value, format!("is {order}, but must be 12, 20, 28 or 40"));
         BUILT.iter().find(|matrix| matrix.order == order).copied().ok_or_else(unknown)
     }
 
@@ -64,20 +72,36 @@ impl HadamardMatrix {
     /// `entries[i * order + j] * input[j]`.
     pub fn new(entries: &[i8]) -> Result<Self> {
         let (len, order) = (entries.len(), entries.len().isqrt());
-        ensure!(order * order == len && ORDERS.contains(&order), Shape, "entries", "are {len}, but must be the square of 12, 20, 28 or 40");
+        ensure!(
+            order * order == len && ORDERS.contains(&order),
+            Shape,
+            "entries",
+            "are {len}, but must be the square of 12, 20, 28 or 40"
+        );
         if let Some(at) = entries.iter().position(|entry| ![1, -1].contains(entry)) {
-            return Err(Error::invalid("entries", Rule::Value, format!("have {} at index {at}, but must all be 1 or -1", entries[at])));
+            return Err(Error::invalid(
+                "entries",
+                Rule::Value,
+                format!("have {} at index {at}, but must all be 1 or -1", entries[at]),
+            ));
         }
         let matrix = Self::from_fn(order, |row, col| entries[row * order + col]);
         for (a, b) in (0..order).flat_map(|a| (0..a).map(move |b| (a, b))) {
             let differing = (matrix.negative[a] ^ matrix.negative[b]).count_ones() as usize;
-            ensure!(2 * differing == order, Value, "entries", "are no Hadamard matrix: rows {b} and {a} are not orthogonal");
+            ensure!(
+                2 * differing == order,
+                Value,
+                "entries",
+                "are no Hadamard matrix: rows {b} and {a} are not orthogonal"
+            );
         }
         Ok(matrix)
     }
 
     fn from_fn(order: usize, entry: impl Fn(usize, usize) -> i8) -> Self {
-        let row_bits = |row: usize| (0..order).filter(|&col| row < order && entry(row, col) < 0).map(|col| 1 << col).sum();
+        let row_bits = |row: usize| {
+            (0..order).filter(|&col| row < order && entry(row, col) < 0).map(|col| 1 << col).sum()
+        };
         Self { order, negative: std::array::from_fn(row_bits) }
     }
 
@@ -97,7 +121,8 @@ impl HadamardMatrix {
 
     /// The value of the kernel's `MATRIX` constant.
     pub(super) fn constant(&self, transposed: bool) -> String {
-        let matrix = if transposed { Self::from_fn(self.order, |row, col| self.entry(col, row)) } else { *self };
+        let matrix =
+            if transposed { Self::from_fn(self.order, |row, col| self.entry(col, row)) } else { *self };
         matrix.negative[..self.order].iter().map(|bits| format!("ROW({bits:#x})")).collect()
     }
 }

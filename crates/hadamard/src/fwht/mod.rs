@@ -54,7 +54,12 @@ impl FwhtOptions {
         let factors = factors(size, self.matrix)?;
         ensure!(x.cols.is_multiple_of(size), Shape, "x", "is {x}, but a row must be whole runs of {size}");
         let factor = if self.inverse { (1.0 / (f64::from(scale) * size as f64)) as f32 } else { scale };
-        ensure!(factor.is_finite() && scale.is_finite(), Value, "scale", "is {scale}, which multiplies the sums by {factor}");
+        ensure!(
+            factor.is_finite() && scale.is_finite(),
+            Value,
+            "scale",
+            "is {scale}, which multiplies the sums by {factor}"
+        );
         Ok((factors, factor))
     }
 }
@@ -80,7 +85,11 @@ impl Factors {
 
 fn factors(size: usize, chosen: Option<HadamardMatrix>) -> Result<Factors> {
     let order_of = |size: usize| {
-        let fits = |&order: &usize| chosen.is_none_or(|matrix| matrix.order() == order) && size.is_multiple_of(order) && (size / order).is_power_of_two();
+        let fits = |&order: &usize| {
+            chosen.is_none_or(|matrix| matrix.order() == order)
+                && size.is_multiple_of(order)
+                && (size / order).is_power_of_two()
+        };
         [1].into_iter().chain(ORDERS).find(fits).filter(|_| (2..=MAX_SIZE).contains(&size))
     };
     let Some(order) = order_of(size) else {
@@ -88,7 +97,10 @@ fn factors(size: usize, chosen: Option<HadamardMatrix>) -> Result<Factors> {
         let above = (size..=MAX_SIZE).find(|&size| order_of(size).is_some());
         let nearest: Vec<String> = below.iter().chain(&above).map(usize::to_string).collect();
         let orders = chosen.map_or("1, 12, 20, 28 or 40".into(), |matrix| matrix.order().to_string());
-        let problem = format!("is {size}, but must be {orders} times a power of two, from 2 to {MAX_SIZE}; try {}", nearest.join(" or "));
+        let problem = format!(
+            "is {size}, but must be {orders} times a power of two, from 2 to {MAX_SIZE}; try {}",
+            nearest.join(" or ")
+        );
         return Err(Error::invalid("size", if size > MAX_SIZE { Rule::Limit } else { Rule::Value }, problem));
     };
     let built_in = || if order == 1 { Ok(HadamardMatrix::ONE) } else { HadamardMatrix::built_in(order) };
@@ -130,9 +142,18 @@ impl<'a> Fwht<'a> {
         let x = self.x.map_or(Ok(out), |x| call.read("x", x))?;
         let signs = self.signs.map_or(Ok(0), |signs| call.read_buffer("signs", signs, shape.cols))?;
         let access = Access::of([&x, &out], shape.dtype);
-        let config = Config { dtype: shape.dtype, access, factors, signed: signs != 0, inverse: self.options.inverse };
-        let params = Params { x, out, signs, scale, ahead: (call.device().multiprocessors * config.resident_blocks()) as u32 };
+        let config =
+            Config { dtype: shape.dtype, access, factors, signed: signs != 0, inverse: self.options.inverse };
+        let params = Params {
+            x,
+            out,
+            signs,
+            scale,
+            ahead: (call.device().multiprocessors * config.resident_blocks()) as u32,
+        };
         // SAFETY: both have one shape, and a block loads all its elements before it stores any.
-        unsafe { call.launch(call.load(config)?, (shape.rows * shape.cols).div_ceil(config.slab()) as u64, &params) }
+        unsafe {
+            call.launch(call.load(config)?, (shape.rows * shape.cols).div_ceil(config.slab()) as u64, &params)
+        }
     }
 }

@@ -34,7 +34,12 @@ impl<'a> Amax<'a> {
     }
 
     /// Overwrites an entry of `before` and of `after` for each group.
-    pub fn run<'o>(self, stream: &CudaStream, before: impl Into<BufferMut<'o, f32>>, after: impl Into<BufferMut<'o, f32>>) -> Result<()> {
+    pub fn run<'o>(
+        self,
+        stream: &CudaStream,
+        before: impl Into<BufferMut<'o, f32>>,
+        after: impl Into<BufferMut<'o, f32>>,
+    ) -> Result<()> {
         let (shape, outputs) = (self.x.shape(), (before.into(), after.into()));
         shape.must_hold("x", DType::WIDE)?;
         let grouping = self.groups.map_or(Grouping::Whole, |groups| Grouping::Routed(groups.count()));
@@ -43,7 +48,10 @@ impl<'a> Amax<'a> {
         let params = Params {
             tiling: Tiling::of_layout(&mut call, &layout, self.groups)?,
             x: call.read("x", self.x)?,
-            amax: [call.write_buffer("before", outputs.0, layout.groups())?, call.write_buffer("after", outputs.1, layout.groups())?],
+            amax: [
+                call.write_buffer("before", outputs.0, layout.groups())?,
+                call.write_buffer("after", outputs.1, layout.groups())?,
+            ],
             signs: self.signs.into(),
             ..Params::zeroed()
         };

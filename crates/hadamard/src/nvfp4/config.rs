@@ -2,7 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::jit::Unit;
-use fusewire_core::kernel::{Block, Coverage, Kernel, Matrix, Program, QuantizedRecord, TILE_THREADS, Tiling};
+use fusewire_core::kernel::{
+    Block, Coverage, Kernel, Matrix, Program, QuantizedRecord, TILE_THREADS, Tiling,
+};
 use fusewire_core::{DType, Scaling, constants, embed, variants};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -35,7 +37,17 @@ impl Config {
     /// The plain cast of `x` in both directions.
     pub fn new(input: DType, tiling: &Tiling, x: &Matrix) -> Self {
         let (routed, aligned, scaling) = (tiling.groups.offsets != 0, x.has_whole_lines(), Scaling::Nvfp4);
-        Self { input, directions: [true; 2], rht: false, square: false, stochastic: false, scaling, measure: false, routed, aligned }
+        Self {
+            input,
+            directions: [true; 2],
+            rht: false,
+            square: false,
+            stochastic: false,
+            scaling,
+            measure: false,
+            routed,
+            aligned,
+        }
     }
 
     /// The pass that only takes the amaxes of `directions`.
@@ -65,7 +77,7 @@ impl Kernel for Config {
             MEASURE = self.measure,
             ROUTED = self.routed,
             ALIGNED = self.aligned,
-            RESIDENT = if is_light { fusewire_core::kernel::tune("RESIDENT", 3) } else { 2 },
+            RESIDENT = if is_light { 3 } else { 2 },
         )
     }
 
@@ -87,6 +99,8 @@ pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
         routed: &flags,
         aligned: &flags,
     });
-    all.retain(|config| !(config.rht && config.square) && (!config.measure || *config == config.amax_pass(config.directions)));
+    all.retain(|config| {
+        !(config.rht && config.square) && (!config.measure || *config == config.amax_pass(config.directions))
+    });
     coverage.select(all)
 }

@@ -9,7 +9,9 @@ pub(crate) use config::catalogue;
 use config::{Config, Params};
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::kernel::{Call, Tiling};
-use fusewire_core::{Buffer, DType, Direction, Groups, Layout, Quantized, Result, Shape, Shaped, Tensor, TensorMut, ensure};
+use fusewire_core::{
+    Buffer, DType, Direction, Groups, Layout, Quantized, Result, Shape, Shaped, Tensor, TensorMut, ensure,
+};
 
 /// Casts F32, F16 or BF16 data to NVFP4, in the directions that the output has.
 ///
@@ -69,7 +71,8 @@ impl<'a> Nvfp4Cast<'a> {
     /// Enqueues the cast.
     pub fn run(self, stream: &CudaStream, out: Quantized<TensorMut<'_>>) -> Result<()> {
         let layout = out.layout();
-        let directions = [Direction::Rowwise, Direction::Columnwise].map(|direction| out.part(direction).is_some());
+        let directions =
+            [Direction::Rowwise, Direction::Columnwise].map(|direction| out.part(direction).is_some());
         check(self.x.shape(), &layout, self.signs.is_some(), self.square)?;
         ensure!(directions.contains(&true), Value, "out", "has neither direction");
 
@@ -84,7 +87,9 @@ impl<'a> Nvfp4Cast<'a> {
             ..Params::zeroed()
         };
         for (side, given) in self.amax.into_iter().enumerate() {
-            params.amax[side] = given.map_or(Ok(params.out.sides[side].amax), |amax| call.read_buffer("amax", amax, layout.groups()))?;
+            params.amax[side] = given.map_or(Ok(params.out.sides[side].amax), |amax| {
+                call.read_buffer("amax", amax, layout.groups())
+            })?;
         }
         let config = Config {
             directions,
@@ -94,7 +99,8 @@ impl<'a> Nvfp4Cast<'a> {
             scaling: layout.scaling(),
             ..Config::new(self.x.shape().dtype, &params.tiling, &params.x)
         };
-        let (cast, missing) = (call.load(config)?, [0, 1].map(|side| directions[side] && self.amax[side].is_none()));
+        let (cast, missing) =
+            (call.load(config)?, [0, 1].map(|side| directions[side] && self.amax[side].is_none()));
         // SAFETY: `x` has the extents of the layout, which the output, the tiling and the amaxes follow.
         unsafe {
             if missing.contains(&true) {
@@ -107,6 +113,11 @@ impl<'a> Nvfp4Cast<'a> {
 
 pub(crate) fn check(x: Shape, out: &Layout, rht: bool, square: bool) -> Result<()> {
     x.must_hold("x", DType::WIDE)?;
-    ensure!(!(rht && square), Value, "square_blocks", "keeps both directions alike, so it does not go with an RHT");
+    ensure!(
+        !(rht && square),
+        Value,
+        "square_blocks",
+        "keeps both directions alike, so it does not go with an RHT"
+    );
     out.shape().must_be("out", Shape { dtype: DType::E2M1, ..x })
 }

@@ -10,17 +10,33 @@ pub fn fwht(x: &HostTensor, options: impl Into<FwhtOptions>, signs: Option<&[f32
     let (factors, scale) = options.resolve(shape)?;
     let len = signs.map_or(shape.cols, <[f32]>::len);
     ensure!(len >= shape.cols, Shape, "signs", "has {len} elements, but needs {}", shape.cols);
-    let sign = |col: usize, applies: bool| signs.filter(|_| applies).map_or(1.0, |signs| f64::from(signs[col]));
+    let sign =
+        |col: usize, applies: bool| signs.filter(|_| applies).map_or(1.0, |signs| f64::from(signs[col]));
     let (size, stride) = (factors.size(), 1 << factors.bits);
 
     let mut out = HostTensor::zeros(shape);
-    for (row, first) in (0..shape.rows).flat_map(|row| (0..shape.cols).step_by(size).map(move |first| (row, first))) {
-        let mut run: Vec<f64> = (first..first + size).map(|col| f64::from(x.get(row, col)) * sign(col, !options.inverse)).collect();
+    for (row, first) in
+        (0..shape.rows).flat_map(|row| (0..shape.cols).step_by(size).map(move |first| (row, first)))
+    {
+        let mut run: Vec<f64> = (first..first + size)
+            .map(|col| f64::from(x.get(row, col)) * sign(col, !options.inverse))
+            .collect();
         run.chunks_mut(stride).for_each(sylvester);
         for index in 0..size {
-            let entry = |j: usize| if options.inverse { factors.matrix.entry(j, index / stride) } else { factors.matrix.entry(index / stride, j) };
-            let sum: f64 = (0..size / stride).map(|j| f64::from(entry(j)) * run[j * stride + index % stride]).sum();
-            out.set(row, first + index, (sum * f64::from(scale) * sign(first + index, options.inverse)) as f32);
+            let entry = |j: usize| {
+                if options.inverse {
+                    factors.matrix.entry(j, index / stride)
+                } else {
+                    factors.matrix.entry(index / stride, j)
+                }
+            };
+            let sum: f64 =
+                (0..size / stride).map(|j| f64::from(entry(j)) * run[j * stride + index % stride]).sum();
+            out.set(
+                row,
+                first + index,
+                (sum * f64::from(scale) * sign(first + index, options.inverse)) as f32,
+            );
         }
     }
     Ok(out)

@@ -68,11 +68,24 @@ impl<'a> Nvfp4Cast<'a> {
         for &direction in Direction::BOTH {
             let Some(part) = out.part_mut(direction) else { continue };
             let (Some(scales), Some(kept_amax)) = (&mut part.scale_inv, &mut part.amax) else { continue };
-            let sources = groups.iter().map(|rows| Source::new(self.x.rows(rows.clone()), self.signs.filter(|_| direction == Direction::Columnwise)));
+            let sources = groups.iter().map(|rows| {
+                Source::new(
+                    self.x.rows(rows.clone()),
+                    self.signs.filter(|_| direction == Direction::Columnwise),
+                )
+            });
             let sources: Vec<Source> = sources.collect::<Result<_>>()?;
-            let measured: Vec<f32> = sources.iter().map(|source| rules::amax(source.values.values())).collect();
+            let measured: Vec<f32> =
+                sources.iter().map(|source| rules::amax(source.values.values())).collect();
             let amax = self.amax[direction as usize].unwrap_or(&measured);
-            ensure!(amax.len() >= groups.len(), Shape, "amax", "has {} elements, but needs {}", amax.len(), groups.len());
+            ensure!(
+                amax.len() >= groups.len(),
+                Shape,
+                "amax",
+                "has {} elements, but needs {}",
+                amax.len(),
+                groups.len()
+            );
             *kept_amax = HostTensor::from_fn(kept_amax.shape(), |_, group| amax[group]);
 
             for block in layout.blocks(direction, self.sizes)? {
@@ -86,16 +99,24 @@ impl<'a> Nvfp4Cast<'a> {
                 let (code, multiplier) = block_scale(largest, amax[block.group]);
                 scales.set_code(block.scale.0, block.scale.1, code);
                 for (row, col) in block.elements() {
-                    let (scaled, (line, place)) = (source.get(row - start, col) * multiplier, block.place(row, col));
+                    let (scaled, (line, place)) =
+                        (source.get(row - start, col) * multiplier, block.place(row, col));
                     let random = self.state.map(|state| random_byte(state, direction, line, place));
                     // The first of a pair clears the byte, so that a row of odd length ends in a zero.
                     if place % 2 == 0 {
                         part.data.row_bytes_mut(line..line + 1)[place / 2] = 0;
                     }
-                    part.data.set(line, place, random.map_or(scaled, |byte| round_stochastically(scaled, byte)));
+                    part.data.set(
+                        line,
+                        place,
+                        random.map_or(scaled, |byte| round_stochastically(scaled, byte)),
+                    );
                 }
             }
-            layout.scale_padding(direction).filter(|_| !groups.is_empty()).for_each(|(row, col)| scales.set_code(row, col, 0));
+            layout
+                .scale_padding(direction)
+                .filter(|_| !groups.is_empty())
+                .for_each(|(row, col)| scales.set_code(row, col, 0));
         }
         Ok(())
     }
@@ -116,7 +137,11 @@ impl Source {
     /// Missing elements are zeros.
     fn get(&self, row: usize, col: usize) -> f32 {
         let (row, col) = if self.transformed { (col, row) } else { (row, col) };
-        if row < self.values.shape().rows && col < self.values.shape().cols { self.values.get(row, col) } else { 0.0 }
+        if row < self.values.shape().rows && col < self.values.shape().cols {
+            self.values.get(row, col)
+        } else {
+            0.0
+        }
     }
 }
 
@@ -129,14 +154,27 @@ fn block_scale(largest: f32, amax: f32) -> (u32, f32) {
 }
 
 fn round_stochastically(value: f32, byte: u8) -> f32 {
-    let step = |magnitude: f32| if magnitude < 2.0 { 0.5 } else if magnitude < 4.0 { 1.0 } else { 2.0 };
+    let step = |magnitude: f32| {
+        if magnitude < 2.0 {
+            0.5
+        } else if magnitude < 4.0 {
+            1.0
+        } else {
+            2.0
+        }
+    };
     let raised = (f32::from(byte) / 256.0).mul_add(step(value.abs()), value.abs());
-    if value.is_nan() { value } else { ((raised / step(raised)).floor() * step(raised)).min(6.0).copysign(value) }
+    if value.is_nan() {
+        value
+    } else {
+        ((raised / step(raised)).floor() * step(raised)).min(6.0).copysign(value)
+    }
 }
 
 /// One call of the generator serves a block. `line` and `place` are the row and column of the stored code.
 fn random_byte([seed, offset]: [u64; 2], direction: Direction, line: usize, place: usize) -> u8 {
-    let counter = [offset as u32, (offset >> 32) as u32, (place / 16 * 2 + direction as usize) as u32, line as u32];
+    let counter =
+        [offset as u32, (offset >> 32) as u32, (place / 16 * 2 + direction as usize) as u32, line as u32];
     philox([seed as u32, (seed >> 32) as u32], counter)[place % 16 / 4].to_le_bytes()[place % 4]
 }
 
@@ -144,7 +182,12 @@ fn random_byte([seed, offset]: [u64; 2], direction: Direction, line: usize, plac
 fn philox(mut key: [u32; 2], mut words: [u32; 4]) -> [u32; 4] {
     for _ in 0..10 {
         let (first, second) = (u64::from(words[0]) * 0xD251_1F53, u64::from(words[2]) * 0xCD9E_8D57);
-        words = [(second >> 32) as u32 ^ words[1] ^ key[0], second as u32, (first >> 32) as u32 ^ words[3] ^ key[1], first as u32];
+        words = [
+            (second >> 32) as u32 ^ words[1] ^ key[0],
+            second as u32,
+            (first >> 32) as u32 ^ words[3] ^ key[1],
+            first as u32,
+        ];
         key = [key[0].wrapping_add(0x9E37_79B9), key[1].wrapping_add(0xBB67_AE85)];
     }
     words
@@ -158,6 +201,9 @@ mod tests {
     #[test]
     fn the_generator_is_philox() {
         assert_eq!(philox([0; 2], [0; 4]), [0x6627_E8D5, 0xE169_C58D, 0xBC57_AC4C, 0x9B00_DBD8]);
-        assert_eq!(philox([u32::MAX; 2], [u32::MAX; 4]), [0x408F_276D, 0x41C8_3B0E, 0xA20B_C7C6, 0x6D54_51FD]);
+        assert_eq!(
+            philox([u32::MAX; 2], [u32::MAX; 4]),
+            [0x408F_276D, 0x41C8_3B0E, 0xA20B_C7C6, 0x6D54_51FD]
+        );
     }
 }

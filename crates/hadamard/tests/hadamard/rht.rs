@@ -35,31 +35,46 @@ mod gpu {
     #[ignore = "needs a GPU"]
     fn the_fixture_matches() {
         let (stream, fixture) = (gpu(), Fixture::load());
-        let (x, wanted) = (Guarded::new(&stream, &fixture.tensor("x"), Placement::Dense), fixture.tensor("rht16_columns.data"));
+        let (x, wanted) = (
+            Guarded::new(&stream, &fixture.tensor("x"), Placement::Dense),
+            fixture.tensor("rht16_columns.data"),
+        );
         let mut y = Guarded::poisoned(&stream, wanted.shape(), Placement::Dense);
         Rht::new(x.view(), Direction::Columnwise).signs(fixture.signs()).run(&stream, y.view_mut()).unwrap();
         compare::close(&y.download(), &wanted, 1e-6).in_case("rht16_columns");
-        assert!(y.values().iter().zip(wanted.values()).all(|(a, b)| a.is_sign_negative() == b.is_sign_negative()));
+        assert!(
+            y.values().iter().zip(wanted.values()).all(|(a, b)| a.is_sign_negative() == b.is_sign_negative())
+        );
     }
 
     #[test]
     #[ignore = "needs a GPU"]
     fn both_directions_and_their_inverses_at_every_shape() {
-        let kinds: Vec<_> = DType::WIDE.iter().flat_map(|&dtype| Direction::BOTH.iter().map(move |&direction| (dtype, direction))).collect();
+        let kinds: Vec<_> = DType::WIDE
+            .iter()
+            .flat_map(|&dtype| Direction::BOTH.iter().map(move |&direction| (dtype, direction)))
+            .collect();
         kinds.par_iter().for_each(|&(dtype, direction)| {
             let stream = gpu();
             for (turn, &(rows, cols)) in cases::SHAPES.iter().enumerate() {
-                let (x, signs) = (normal(Shape::new(dtype, rows, cols), 2), DEFAULT_SIGNS.rotate_left(turn as u32));
+                let (x, signs) =
+                    (normal(Shape::new(dtype, rows, cols), 2), DEFAULT_SIGNS.rotate_left(turn as u32));
                 let wanted = reference::rht(&x, direction, signs).unwrap();
                 let wanted_back = reference::inverse_rht(&wanted, direction, signs, x.shape()).unwrap();
                 let share = if dtype == DType::F32 { 1.0 } else { 1e-3 };
                 for placement in Placement::ALL {
                     let [input, transformed] = [&x, &wanted].map(|t| Guarded::new(&stream, t, placement));
-                    let [mut y, mut back] = [&wanted, &x].map(|t| Guarded::poisoned(&stream, t.shape(), placement));
+                    let [mut y, mut back] =
+                        [&wanted, &x].map(|t| Guarded::poisoned(&stream, t.shape(), placement));
                     Rht::new(input.view(), direction).signs(signs).run(&stream, y.view_mut()).unwrap();
-                    Rht::inverse(transformed.view(), direction).signs(signs).run(&stream, back.view_mut()).unwrap();
-                    compare::close(&y.download(), &wanted, share).in_case(format!("{direction:?} {placement:?}"));
-                    compare::close(&back.download(), &wanted_back, share).in_case(format!("inverse {direction:?} {placement:?}"));
+                    Rht::inverse(transformed.view(), direction)
+                        .signs(signs)
+                        .run(&stream, back.view_mut())
+                        .unwrap();
+                    compare::close(&y.download(), &wanted, share)
+                        .in_case(format!("{direction:?} {placement:?}"));
+                    compare::close(&back.download(), &wanted_back, share)
+                        .in_case(format!("inverse {direction:?} {placement:?}"));
                 }
             }
         });
@@ -70,21 +85,44 @@ mod gpu {
     fn huge_tensors_are_right_to_the_last_row() {
         let (stream, (rows, cols)) = (gpu(), cases::HUGE);
         let x = device_normal(&stream, rows, cols).unwrap();
-        let mut y = DeviceTensor::zeros(&stream, Rht::output_shape(x.shape(), Direction::Columnwise)).unwrap();
+        let mut y =
+            DeviceTensor::zeros(&stream, Rht::output_shape(x.shape(), Direction::Columnwise)).unwrap();
         Rht::new(x.view(), Direction::Columnwise).run(&stream, y.view_mut()).unwrap();
-        let wanted = reference::rht(&download_block(&stream, &x, rows - 17..rows, 0..cols).unwrap(), Direction::Columnwise, DEFAULT_SIGNS);
-        compare::close(&download_block(&stream, &y, 0..cols, rows - 17..rows + 15).unwrap(), &wanted.unwrap(), 1e-4).in_case("last rows");
+        let wanted = reference::rht(
+            &download_block(&stream, &x, rows - 17..rows, 0..cols).unwrap(),
+            Direction::Columnwise,
+            DEFAULT_SIGNS,
+        );
+        compare::close(
+            &download_block(&stream, &y, 0..cols, rows - 17..rows + 15).unwrap(),
+            &wanted.unwrap(),
+            1e-4,
+        )
+        .in_case("last rows");
     }
 
     #[test]
     #[ignore = "needs a GPU"]
     fn bad_input_is_refused_with_the_output_untouched() {
         let stream = gpu();
-        let [x, codes] = [DType::BF16, DType::E4M3].map(|dtype| DeviceTensor::zeros(&stream, Shape::new(dtype, 20, 20)).unwrap());
+        let [x, codes] = [DType::BF16, DType::E4M3]
+            .map(|dtype| DeviceTensor::zeros(&stream, Shape::new(dtype, 20, 20)).unwrap());
         let mut out = Guarded::poisoned(&stream, x.shape(), Placement::Dense);
-        assert_refused(Rht::new(x.view(), Direction::Rowwise).run(&stream, out.view_mut()), "out", Rule::Shape);
-        assert_refused(Rht::inverse(x.view(), Direction::Rowwise).run(&stream, out.view_mut()), "out", Rule::Shape);
-        assert_refused(Rht::new(codes.view(), Direction::Rowwise).run(&stream, out.view_mut()), "x", Rule::DType);
+        assert_refused(
+            Rht::new(x.view(), Direction::Rowwise).run(&stream, out.view_mut()),
+            "out",
+            Rule::Shape,
+        );
+        assert_refused(
+            Rht::inverse(x.view(), Direction::Rowwise).run(&stream, out.view_mut()),
+            "out",
+            Rule::Shape,
+        );
+        assert_refused(
+            Rht::new(codes.view(), Direction::Rowwise).run(&stream, out.view_mut()),
+            "x",
+            Rule::DType,
+        );
         assert_eq!(out.download(), poison(x.shape()));
     }
 }

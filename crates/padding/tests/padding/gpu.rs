@@ -13,7 +13,9 @@ use crate::DTYPES;
 fn one_tensor_of_every_type_shape_and_placement() {
     let stream = gpu();
     for (index, &(rows, cols)) in cases::SHAPES.iter().enumerate() {
-        for (dtype, placement) in DTYPES.into_iter().flat_map(|dtype| Placement::ALL.map(|placement| (dtype, placement))) {
+        for (dtype, placement) in
+            DTYPES.into_iter().flat_map(|dtype| Placement::ALL.map(|placement| (dtype, placement)))
+        {
             let x = random_bytes(Shape::new(dtype, rows, cols), 1);
             let mut wanted = poison(Shape { rows: rows + index, ..x.shape() });
             reference::pad(&x, &mut wanted).unwrap();
@@ -32,19 +34,30 @@ fn one_tensor_of_every_type_shape_and_placement() {
 fn lists_with_their_own_widths_and_rows() {
     let stream = gpu();
     let mut lists: Vec<Vec<(usize, usize)>> = vec![cases::SHAPES.to_vec()];
-    lists.extend(cases::routings().iter().map(|(_, sizes)| sizes.iter().enumerate().map(|(i, &rows)| (rows, 8 + i % 5 * 136)).collect()));
+    lists.extend(
+        cases::routings()
+            .iter()
+            .map(|(_, sizes)| sizes.iter().enumerate().map(|(i, &rows)| (rows, 8 + i % 5 * 136)).collect()),
+    );
     for (index, shapes) in lists.iter().enumerate() {
         let (dtype, placement) = (DTYPES[index % 7], Placement::ALL[index % 3]);
-        let xs: Vec<_> = shapes.iter().map(|&(rows, cols)| random_bytes(Shape::new(dtype, rows, cols), cols as u64)).collect();
-        let padded_shape = |x: &HostTensor| Shape { rows: (x.shape().rows + index % 2).next_multiple_of(16), ..x.shape() };
+        let xs: Vec<_> = shapes
+            .iter()
+            .map(|&(rows, cols)| random_bytes(Shape::new(dtype, rows, cols), cols as u64))
+            .collect();
+        let padded_shape =
+            |x: &HostTensor| Shape { rows: (x.shape().rows + index % 2).next_multiple_of(16), ..x.shape() };
         let inputs: Vec<_> = xs.iter().map(|x| Guarded::new(&stream, x, placement)).collect();
-        let mut padded: Vec<_> = xs.iter().map(|x| Guarded::poisoned(&stream, padded_shape(x), placement)).collect();
+        let mut padded: Vec<_> =
+            xs.iter().map(|x| Guarded::poisoned(&stream, padded_shape(x), placement)).collect();
         let mut back: Vec<_> = xs.iter().map(|x| Guarded::poisoned(&stream, x.shape(), placement)).collect();
 
         let list = List::new(&stream, inputs.iter().map(Guarded::view)).unwrap();
-        pad_list(&stream, &list, &mut List::new(&stream, padded.iter_mut().map(Guarded::view_mut)).unwrap()).unwrap();
+        pad_list(&stream, &list, &mut List::new(&stream, padded.iter_mut().map(Guarded::view_mut)).unwrap())
+            .unwrap();
         let list = List::new(&stream, padded.iter().map(Guarded::view)).unwrap();
-        unpad_list(&stream, &list, &mut List::new(&stream, back.iter_mut().map(Guarded::view_mut)).unwrap()).unwrap();
+        unpad_list(&stream, &list, &mut List::new(&stream, back.iter_mut().map(Guarded::view_mut)).unwrap())
+            .unwrap();
         for ((x, padded), back) in xs.iter().zip(&padded).zip(&back) {
             let mut wanted = poison(padded_shape(x));
             reference::pad(x, &mut wanted).unwrap();
@@ -55,7 +68,14 @@ fn lists_with_their_own_widths_and_rows() {
 }
 
 /// Pads and unpads by `groups`, which must act as `sizes`.
-fn round_trip(stream: &Arc<CudaStream>, shape: Shape, groups: &Groups, sizes: &[usize], multiple: usize, placement: Placement) {
+fn round_trip(
+    stream: &Arc<CudaStream>,
+    shape: Shape,
+    groups: &Groups,
+    sizes: &[usize],
+    multiple: usize,
+    placement: Placement,
+) {
     let case = format!("{shape} {placement:?} to {multiple} in {} groups", sizes.len());
     let x = random_bytes(shape, 3);
     let rows = padded_capacity(shape.rows, sizes.len(), multiple).unwrap();
@@ -63,14 +83,28 @@ fn round_trip(stream: &Arc<CudaStream>, shape: Shape, groups: &Groups, sizes: &[
     let padded_sizes = reference::pad_groups(&x, sizes, multiple, &mut wanted).unwrap();
     reference::unpad_groups(&wanted, sizes, multiple, &mut wanted_back).unwrap();
 
-    let (mut padded, mut back) = (Guarded::poisoned(stream, wanted.shape(), placement), Guarded::poisoned(stream, shape, placement));
-    let mut padded_groups = Groups::from_offsets(stream.clone_htod(&vec![-1; sizes.len() + 1]).unwrap()).unwrap();
-    pad_groups(stream, Guarded::new(stream, &x, placement).view(), groups, multiple, padded.view_mut(), &mut padded_groups).unwrap();
+    let (mut padded, mut back) =
+        (Guarded::poisoned(stream, wanted.shape(), placement), Guarded::poisoned(stream, shape, placement));
+    let mut padded_groups =
+        Groups::from_offsets(stream.clone_htod(&vec![-1; sizes.len() + 1]).unwrap()).unwrap();
+    pad_groups(
+        stream,
+        Guarded::new(stream, &x, placement).view(),
+        groups,
+        multiple,
+        padded.view_mut(),
+        &mut padded_groups,
+    )
+    .unwrap();
     unpad_groups(stream, padded.view(), groups, multiple, back.view_mut()).unwrap();
     identical(&padded.download(), &wanted).in_case(&case);
     identical(&back.download(), &wanted_back).in_case(&case);
     let offsets = |groups: &Groups| stream.clone_dtoh(groups.offsets()).unwrap();
-    assert_eq!(offsets(&padded_groups), offsets(&Groups::from_sizes(stream, &padded_sizes).unwrap()), "{case}");
+    assert_eq!(
+        offsets(&padded_groups),
+        offsets(&Groups::from_sizes(stream, &padded_sizes).unwrap()),
+        "{case}"
+    );
 }
 
 #[test]
@@ -80,7 +114,14 @@ fn groups_on_the_device() {
     for (index, (rows, sizes)) in cases::routings().into_iter().enumerate() {
         let mut groups = Groups::from_sizes(&stream, &sizes).unwrap();
         for (cols, multiple) in [(0, 16), (1, 7), (8, 1), (256, 128), (1025, 16)] {
-            round_trip(&stream, Shape::new(DTYPES[index % 7], rows, cols), &groups, &sizes, multiple, Placement::ALL[(index + cols) % 3]);
+            round_trip(
+                &stream,
+                Shape::new(DTYPES[index % 7], rows, cols),
+                &groups,
+                &sizes,
+                multiple,
+                Placement::ALL[(index + cols) % 3],
+            );
         }
         assert!(!groups.take_fault(&stream).unwrap());
     }
@@ -92,7 +133,14 @@ fn bad_offsets_are_clamped_and_flagged() {
     let stream = gpu();
     for (offsets, mended) in cases::bad_offsets() {
         let mut groups = Groups::from_offsets(stream.clone_htod(&offsets).unwrap()).unwrap();
-        round_trip(&stream, Shape::new(DType::BF16, cases::BAD_OFFSET_ROWS, 64), &groups, &mended, 16, Placement::Dense);
+        round_trip(
+            &stream,
+            Shape::new(DType::BF16, cases::BAD_OFFSET_ROWS, 64),
+            &groups,
+            &mended,
+            16,
+            Placement::Dense,
+        );
         assert!(groups.take_fault(&stream).unwrap(), "{offsets:?}");
         assert!(!groups.take_fault(&stream).unwrap());
     }
@@ -104,7 +152,10 @@ fn a_graph_follows_the_routing() {
     let stream = gpu();
     let x = random_bytes(Shape::new(DType::BF16, 256, 64), 4);
     let mut wanted = poison(Shape { rows: padded_capacity(256, 2, 48).unwrap(), ..x.shape() });
-    let (input, mut out) = (Guarded::new(&stream, &x, Placement::Dense), Guarded::poisoned(&stream, wanted.shape(), Placement::Dense));
+    let (input, mut out) = (
+        Guarded::new(&stream, &x, Placement::Dense),
+        Guarded::poisoned(&stream, wanted.shape(), Placement::Dense),
+    );
     let [mut groups, mut padded] = [(); 2].map(|()| Groups::from_sizes(&stream, &[128, 128]).unwrap());
     let mut call = || pad_groups(&stream, input.view(), &groups, 48, out.view_mut(), &mut padded);
     warm_up(&mut call).unwrap();
@@ -127,17 +178,32 @@ fn huge_tensors_are_exact_to_the_last_row() {
         let mut padded = device_normal(&stream, rows + 15, cols).unwrap();
         let mut back = DeviceTensor::zeros(&stream, x.shape()).unwrap();
         if grouped {
-            pad_groups(&stream, x.view(), &groups, 16, padded.view_mut(), &mut Groups::from_sizes(&stream, &[0]).unwrap()).unwrap();
+            pad_groups(
+                &stream,
+                x.view(),
+                &groups,
+                16,
+                padded.view_mut(),
+                &mut Groups::from_sizes(&stream, &[0]).unwrap(),
+            )
+            .unwrap();
             unpad_groups(&stream, padded.view(), &groups, 16, back.view_mut()).unwrap();
         } else {
             pad(&stream, x.view(), padded.view_mut()).unwrap();
             unpad(&stream, padded.view(), back.view_mut()).unwrap();
         }
         for start in (0..rows).step_by(4096) {
-            let [x, padded, back] = [&x, &padded, &back].map(|t| download_block(&stream, t, start..start + 1, 0..cols).unwrap());
+            let [x, padded, back] =
+                [&x, &padded, &back].map(|t| download_block(&stream, t, start..start + 1, 0..cols).unwrap());
             assert!(x == padded && x == back, "row {start}");
         }
-        assert!(download_block(&stream, &padded, rows..rows + 15, 0..cols).unwrap().bytes().iter().all(|&byte| byte == 0));
+        assert!(
+            download_block(&stream, &padded, rows..rows + 15, 0..cols)
+                .unwrap()
+                .bytes()
+                .iter()
+                .all(|&byte| byte == 0)
+        );
     }
 }
 
@@ -145,7 +211,8 @@ fn huge_tensors_are_exact_to_the_last_row() {
 #[ignore = "needs a GPU"]
 fn bad_input_is_refused_with_the_output_untouched() {
     let stream = gpu();
-    let tensor = |dtype, rows, cols| Guarded::poisoned(&stream, Shape::new(dtype, rows, cols), Placement::Dense);
+    let tensor =
+        |dtype, rows, cols| Guarded::poisoned(&stream, Shape::new(dtype, rows, cols), Placement::Dense);
     let (mut out, zeros) = (tensor(DType::BF16, 32, 8), stream.alloc_zeros::<bf16>(40 * 8).unwrap());
     let x = |rows, cols| Tensor::new(&zeros, rows, cols).unwrap();
     let [groups, mut other] = [&[10, 20][..], &[0]].map(|sizes| Groups::from_sizes(&stream, sizes).unwrap());
@@ -154,11 +221,27 @@ fn bad_input_is_refused_with_the_output_untouched() {
     assert_refused(pad(&stream, x(8, 4), out.view_mut()), "out", Rule::Shape);
     assert_refused(unpad(&stream, x(8, 8), out.view_mut()), "out", Rule::Shape);
     assert_refused(pad(&stream, tensor(DType::F16, 8, 8).view(), out.view_mut()), "out", Rule::DType);
-    assert_refused(pad_groups(&stream, x(30, 8), &groups, 16, out.view_mut(), &mut other), "out", Rule::Shape);
-    assert_refused(pad_groups(&stream, x(30, 8), &groups, 0, out.view_mut(), &mut other), "multiple", Rule::Value);
-    assert_refused(pad_groups(&stream, x(30, 8), &groups, 2, out.view_mut(), &mut other), "padded", Rule::Shape);
+    assert_refused(
+        pad_groups(&stream, x(30, 8), &groups, 16, out.view_mut(), &mut other),
+        "out",
+        Rule::Shape,
+    );
+    assert_refused(
+        pad_groups(&stream, x(30, 8), &groups, 0, out.view_mut(), &mut other),
+        "multiple",
+        Rule::Value,
+    );
+    assert_refused(
+        pad_groups(&stream, x(30, 8), &groups, 2, out.view_mut(), &mut other),
+        "padded",
+        Rule::Shape,
+    );
     let two = List::new(&stream, [x(1, 8); 2]).unwrap();
-    assert_refused(pad_list(&stream, &two, &mut List::new(&stream, [out.view_mut()]).unwrap()), "out", Rule::Shape);
+    assert_refused(
+        pad_list(&stream, &two, &mut List::new(&stream, [out.view_mut()]).unwrap()),
+        "out",
+        Rule::Shape,
+    );
     // SAFETY: the address is refused before it is used.
     let odd = unsafe { Tensor::from_raw(0x1001, Shape::new(DType::BF16, 8, 8), 8) }.unwrap();
     assert_refused(pad(&stream, odd, out.view_mut()), "x", Rule::Memory);
@@ -169,7 +252,12 @@ fn bad_input_is_refused_with_the_output_untouched() {
 #[ignore = "needs a GPU"]
 fn new_threads_race_for_a_cold_kernel() {
     let x = random_bytes(Shape::new(DType::F32, 50, 2), 5);
-    let setups: Vec<_> = (0..16).map(|_| gpu()).map(|s| (DeviceTensor::upload(&s, &x).unwrap(), Guarded::poisoned(&s, x.shape(), Placement::Dense), s)).collect();
+    let setups: Vec<_> = (0..16)
+        .map(|_| gpu())
+        .map(|s| {
+            (DeviceTensor::upload(&s, &x).unwrap(), Guarded::poisoned(&s, x.shape(), Placement::Dense), s)
+        })
+        .collect();
     std::thread::scope(|scope| {
         for (input, mut out, stream) in setups {
             let x = &x;

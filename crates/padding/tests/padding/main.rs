@@ -8,7 +8,8 @@ use fusewire_testkit::{poison, random_bytes, seeded};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-const DTYPES: [DType; 7] = [DType::F32, DType::F16, DType::BF16, DType::E4M3, DType::E5M2, DType::E2M1, DType::E8M0];
+const DTYPES: [DType; 7] =
+    [DType::F32, DType::F16, DType::BF16, DType::E4M3, DType::E5M2, DType::E2M1, DType::E8M0];
 
 proptest! {
     #![proptest_config(seeded())]
@@ -46,7 +47,10 @@ proptest! {
 fn a_short_output_is_told_what_it_needs() {
     let (x, mut out) = (poison(Shape::new(DType::F32, 100, 4)), poison(Shape::new(DType::F32, 96, 4)));
     let error = reference::pad_groups(&x, &[100], 16, &mut out).unwrap_err();
-    assert_eq!(error.to_string(), "out has 96 rows, but padding 100 rows in 1 groups to a multiple of 16 can need 112");
+    assert_eq!(
+        error.to_string(),
+        "out has 96 rows, but padding 100 rows in 1 groups to a multiple of 16 can need 112"
+    );
     assert_refused(reference::pad(&x, &mut out), "out", Rule::Shape);
 }
 

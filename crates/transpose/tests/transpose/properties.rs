@@ -10,7 +10,11 @@ use crate::recipe::{Recipe, Scale};
 
 pub fn nonlinearities() -> Vec<Nonlinearity> {
     let clamped = Nonlinearity::ClampedSwiglu(Clamp::new(1.25).offset(0.5));
-    Activation::ALL.iter().flat_map(|&f| [Nonlinearity::Plain(f), Nonlinearity::Gated(f)]).chain([clamped]).collect()
+    Activation::ALL
+        .iter()
+        .flat_map(|&f| [Nonlinearity::Plain(f), Nonlinearity::Gated(f)])
+        .chain([clamped])
+        .collect()
 }
 
 fn scales(out: &Quantized<HostTensor>, direction: Direction) -> &HostTensor {
@@ -75,7 +79,10 @@ proptest! {
 #[test]
 fn grouped_columns_start_at_multiples_of_128_and_end_in_zeros() {
     let x = HostTensor::from_fn(Shape::new(DType::F32, 140, 1), |row, _| if row < 3 { 1.0 } else { 2.0 });
-    let out = Recipe { scale: Scale::One, ..Recipe::new(DType::E4M3, Scaling::PerTensor) }.routed(&[3, 0, 130]).on_cpu(&x, None).out;
+    let out = Recipe { scale: Scale::One, ..Recipe::new(DType::E4M3, Scaling::PerTensor) }
+        .routed(&[3, 0, 130])
+        .on_cpu(&x, None)
+        .out;
     let column: Vec<f32> = out.part(Direction::Columnwise).unwrap().data.values().collect();
     assert_eq!(column[..384], [vec![1.0; 3], vec![0.0; 125], vec![2.0; 130], vec![0.0; 126]].concat());
     assert!(column.len() == 512 && column[384..].iter().all(|spare| spare.is_nan()));
@@ -83,10 +90,19 @@ fn grouped_columns_start_at_multiples_of_128_and_end_in_zeros() {
 
 #[test]
 fn mxfp8_scales_have_their_documented_codes_and_places() {
-    let x = HostTensor::from_fn(Shape::new(DType::F32, 160, 192), |row, col| if (row, col) == (133, 170) { 449.0 } else { 0.0 });
-    let [plain, swizzled] = [Scaling::Mxfp8, Scaling::Mxfp8Swizzled].map(|s| Recipe::new(DType::E4M3, s).on_cpu(&x, None).out);
+    let x = HostTensor::from_fn(Shape::new(DType::F32, 160, 192), |row, col| {
+        if (row, col) == (133, 170) { 449.0 } else { 0.0 }
+    });
+    let [plain, swizzled] =
+        [Scaling::Mxfp8, Scaling::Mxfp8Swizzled].map(|s| Recipe::new(DType::E4M3, s).on_cpu(&x, None).out);
     let only = |scales: &HostTensor| {
-        let set: Vec<_> = scales.bytes().iter().enumerate().filter(|(_, code)| **code != 0).map(|(at, code)| (at, *code)).collect();
+        let set: Vec<_> = scales
+            .bytes()
+            .iter()
+            .enumerate()
+            .filter(|(_, code)| **code != 0)
+            .map(|(at, code)| (at, *code))
+            .collect();
         (scales.shape().rows, scales.shape().cols, set)
     };
     assert_eq!(only(scales(&plain, Direction::Rowwise)), (256, 8, vec![(133 * 8 + 5, 128)]));
@@ -98,12 +114,14 @@ fn mxfp8_scales_have_their_documented_codes_and_places() {
 
 /// Four tiles in a row: zeros; 1e-38 with a zero; ones with a NaN; ones with an infinity.
 pub fn special_blocks(dtype: DType) -> HostTensor {
-    HostTensor::from_fn(Shape::new(dtype, 128, 512), |row, col| match (col / 128, row == 0 && col % 128 == 0) {
-        (0, _) | (1, true) => 0.0,
-        (1, false) => 1e-38,
-        (2, true) => f32::NAN,
-        (3, true) => f32::INFINITY,
-        _ => 1.0,
+    HostTensor::from_fn(Shape::new(dtype, 128, 512), |row, col| {
+        match (col / 128, row == 0 && col % 128 == 0) {
+            (0, _) | (1, true) => 0.0,
+            (1, false) => 1e-38,
+            (2, true) => f32::NAN,
+            (3, true) => f32::INFINITY,
+            _ => 1.0,
+        }
     })
 }
 
@@ -111,17 +129,24 @@ pub fn special_blocks(dtype: DType) -> HostTensor {
 fn special_blocks_follow_the_rules() {
     let x = special_blocks(DType::F32);
     let blocks = Recipe::new(DType::E4M3, Scaling::Block128x128).on_cpu(&x, None).out;
-    assert_eq!(scales(&blocks, Direction::Rowwise).values().collect::<Vec<_>>(), [1.0, 0.5f32.powi(127), 1.0 / 256.0, 1.0]);
+    assert_eq!(
+        scales(&blocks, Direction::Rowwise).values().collect::<Vec<_>>(),
+        [1.0, 0.5f32.powi(127), 1.0 / 256.0, 1.0]
+    );
     let codes = &blocks.part(Direction::Rowwise).unwrap().data;
     assert_eq!([0, 128, 256, 384].map(|col| codes.code(0, col)), [0, 0, 0x7F, 0x7E]);
 
     let mx = Recipe::new(DType::E4M3, Scaling::Mxfp8).on_cpu(&x, None).out;
-    assert_eq!([0, 4, 8, 12, 13].map(|block| scales(&mx, Direction::Rowwise).code(0, block)), [0, 0, 255, 254, 119]);
+    assert_eq!(
+        [0, 4, 8, 12, 13].map(|block| scales(&mx, Direction::Rowwise).code(0, block)),
+        [0, 0, 255, 254, 119]
+    );
 }
 
 #[test]
 fn delayed_scaling_shifts_the_history_and_keeps_unusable_scales() {
-    let history = || HostTensor::from_slice(&[2.0f32, 0.0, f32::INFINITY, 7.0, 0.0, 1.0, 4.0, 0.0, 1.0], 3, 3).unwrap();
+    let history =
+        || HostTensor::from_slice(&[2.0f32, 0.0, f32::INFINITY, 7.0, 0.0, 1.0, 4.0, 0.0, 1.0], 3, 3).unwrap();
     let (mut shifted, mut scale) = (history(), [9.0; 3]);
     reference::update_scales(DelayedScaling::new(DType::E4M3), None, &mut shifted, &mut scale).unwrap();
     assert_eq!(scale, [64.0, 9.0, 9.0]);
@@ -130,14 +155,20 @@ fn delayed_scaling_shifts_the_history_and_keeps_unusable_scales() {
     let recipe = DelayedScaling::new(DType::E4M3).most_recent().margin(1.0);
     reference::update_scales(recipe, Some(&[0.0, 0.0, 8.0]), &mut history(), &mut scale).unwrap();
     assert_eq!(scale, [112.0, 9.0, 28.0]);
-    assert_refused(reference::update_scales(DelayedScaling::new(DType::BF16), None, &mut history(), &mut scale), "dtype", Rule::DType);
+    assert_refused(
+        reference::update_scales(DelayedScaling::new(DType::BF16), None, &mut history(), &mut scale),
+        "dtype",
+        Rule::DType,
+    );
 }
 
 #[test]
 fn a_wide_copy_is_scaled_only_if_it_is_transposed() {
     let x = normal(Shape::new(DType::BF16, 5, 7), 4);
     let both = Recipe { scale: Scale::Given(2.0), ..Recipe::new(DType::BF16, Scaling::PerTensor) };
-    let rowwise = |recipe: &Recipe| recipe.on_cpu(&x, None).out.part(Direction::Rowwise).unwrap().data.clone();
-    compare::identical(&rowwise(&Recipe { directions: &[Direction::Rowwise], ..both.clone() }), &x).in_case("rowwise");
+    let rowwise =
+        |recipe: &Recipe| recipe.on_cpu(&x, None).out.part(Direction::Rowwise).unwrap().data.clone();
+    compare::identical(&rowwise(&Recipe { directions: &[Direction::Rowwise], ..both.clone() }), &x)
+        .in_case("rowwise");
     assert!(rowwise(&both).values().zip(x.values()).all(|(scaled, x)| scaled == 2.0 * x));
 }

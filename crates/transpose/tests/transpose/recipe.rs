@@ -87,7 +87,9 @@ impl Recipe {
     }
 
     pub fn values(&self, x: &HostTensor, dy: Option<&HostTensor>) -> HostTensor {
-        let gathered = |t: &HostTensor| self.gather.as_ref().map_or_else(|| t.clone(), |rows| reference::gather(t, rows));
+        let gathered = |t: &HostTensor| {
+            self.gather.as_ref().map_or_else(|| t.clone(), |rows| reference::gather(t, rows))
+        };
         match (self.nonlinearity, dy) {
             (None, _) => gathered(x),
             (Some(f), None) => reference::forward(f, &gathered(x)).unwrap(),
@@ -110,7 +112,12 @@ impl Recipe {
         };
         let mut out = poisoned_quantized(layout, self.directions);
         quantize.run(&mut out).unwrap();
-        Outcome { out, amax, dbias: self.dbias.then(|| reference::dbias(values, &sizes, input).unwrap()), fault: false }
+        Outcome {
+            out,
+            amax,
+            dbias: self.dbias.then(|| reference::dbias(values, &sizes, input).unwrap()),
+            fault: false,
+        }
     }
 
     pub fn on_cpu(&self, x: &HostTensor, dy: Option<&HostTensor>) -> Outcome {
@@ -118,13 +125,18 @@ impl Recipe {
     }
 
     pub fn on_gpu(&self, stream: &Arc<CudaStream>, x: &HostTensor, dy: Option<&HostTensor>) -> Outcome {
-        let shape = self.nonlinearity.filter(|_| dy.is_none()).map_or(x.shape(), |f| f.output_shape(x.shape()).unwrap());
+        let shape = self
+            .nonlinearity
+            .filter(|_| dy.is_none())
+            .map_or(x.shape(), |f| f.output_shape(x.shape()).unwrap());
         let layout = self.layout(Shape { rows: self.gather.as_ref().map_or(shape.rows, Vec::len), ..shape });
         let count = layout.groups();
         let upload = |host: &HostTensor| Guarded::new(stream, host, self.placement);
         let (x, dy) = (upload(x), dy.map(upload));
-        let mut out = GuardedQuantized::new(stream, &poisoned_quantized(layout, self.directions), self.placement);
-        let (given, mut amax) = (Guarded::floats(stream, &self.given(count)), Guarded::floats(stream, &vec![1e30; count]));
+        let mut out =
+            GuardedQuantized::new(stream, &poisoned_quantized(layout, self.directions), self.placement);
+        let (given, mut amax) =
+            (Guarded::floats(stream, &self.given(count)), Guarded::floats(stream, &vec![1e30; count]));
         let mut dbias = upload(&poison(Shape { rows: count, ..shape }));
         let mut workspace = Guarded::floats(stream, &vec![f32::NAN; dbias_workspace_len(&layout)]);
         let indices = self.gather.as_ref().map(|rows| stream.clone_htod(rows).unwrap());
@@ -160,12 +172,24 @@ impl Recipe {
         cast.run(stream, out.view_mut()).unwrap();
         workspace.download();
         let fault = groups.take_fault(stream).unwrap();
-        Outcome { out: out.download(), amax: amax.values(), dbias: self.dbias.then(|| dbias.download()), fault }
+        Outcome {
+            out: out.download(),
+            amax: amax.values(),
+            dbias: self.dbias.then(|| dbias.download()),
+            fault,
+        }
     }
 
     /// Holds the GPU to the reference exactly, given the values that are cast.
-    pub fn check_with(&self, stream: &Arc<CudaStream>, x: &HostTensor, dy: Option<&HostTensor>, values: &HostTensor) -> Outcome {
-        let brief = Self { sizes: self.sizes.iter().copied().take(8).collect(), gather: None, ..self.clone() };
+    pub fn check_with(
+        &self,
+        stream: &Arc<CudaStream>,
+        x: &HostTensor,
+        dy: Option<&HostTensor>,
+        values: &HostTensor,
+    ) -> Outcome {
+        let brief =
+            Self { sizes: self.sizes.iter().copied().take(8).collect(), gather: None, ..self.clone() };
         let case = format!("{}, backward: {}, {brief:?}", x.shape(), dy.is_some());
         let (got, wanted) = (self.on_gpu(stream, x, dy), self.quantize(values, x.shape().dtype));
         compare::same_quantized(&got.out, &wanted.out).in_case(&case);

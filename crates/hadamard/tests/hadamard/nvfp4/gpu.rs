@@ -9,8 +9,15 @@ use rayon::prelude::*;
 use super::{PLAIN, Recipe};
 
 impl Recipe {
-    fn on_gpu(&self, stream: &Arc<CudaStream>, x: &HostTensor, groups: &Groups, placement: Placement) -> GuardedQuantized {
-        let (input, mut out) = (Guarded::new(stream, x, placement), GuardedQuantized::new(stream, &self.blank(x), placement));
+    fn on_gpu(
+        &self,
+        stream: &Arc<CudaStream>,
+        x: &HostTensor,
+        groups: &Groups,
+        placement: Placement,
+    ) -> GuardedQuantized {
+        let (input, mut out) =
+            (Guarded::new(stream, x, placement), GuardedQuantized::new(stream, &self.blank(x), placement));
         let state = self.state.map(|state| stream.clone_htod(&state).unwrap());
         let amax = self.amax.each_ref().map(|amax| amax.as_ref().map(|amax| Guarded::floats(stream, amax)));
         let mut cast = Nvfp4Cast::new(input.view());
@@ -26,19 +33,26 @@ impl Recipe {
 
     fn run_dense(&self, x: &HostTensor) -> Quantized<HostTensor> {
         let stream = gpu();
-        self.on_gpu(&stream, x, &Groups::from_sizes(&stream, &self.sizes).unwrap(), Placement::Dense).download()
+        self.on_gpu(&stream, x, &Groups::from_sizes(&stream, &self.sizes).unwrap(), Placement::Dense)
+            .download()
     }
 
     /// Holds the cast and its dequantization to the references.
     fn check_with(&self, stream: &Arc<CudaStream>, x: &HostTensor, groups: &Groups, placement: Placement) {
-        let case = format!("{} {placement:?} {:?}", x.shape(), Self { sizes: self.sizes.iter().copied().take(8).collect(), ..self.clone() });
+        let case = format!(
+            "{} {placement:?} {:?}",
+            x.shape(),
+            Self { sizes: self.sizes.iter().copied().take(8).collect(), ..self.clone() }
+        );
         let (got, wanted) = (self.on_gpu(stream, x, groups, placement), self.on_cpu(x));
         compare::same_quantized(&got.download(), &wanted).in_case(&case);
         for (&direction, as_stored) in self.directions.iter().flat_map(|d| [(d, false), (d, true)]) {
             let reference = if as_stored { reference::dequantize_as_stored } else { reference::dequantize };
             let values = reference(&wanted, direction, self.routing(), DType::F32).unwrap();
             let mut out = Guarded::new(stream, &HostTensor::zeros(values.shape()), placement);
-            let dequantize = self.routing().map_or(Dequantize::new(got.view(), direction), |_| Dequantize::new(got.view(), direction).groups(groups));
+            let dequantize = self.routing().map_or(Dequantize::new(got.view(), direction), |_| {
+                Dequantize::new(got.view(), direction).groups(groups)
+            });
             if as_stored { dequantize.as_stored() } else { dequantize }.run(stream, out.view_mut()).unwrap();
             compare::same(&out.download(), &values).in_case(format!("dequantizing {direction:?} of {case}"));
         }
@@ -55,7 +69,9 @@ impl Recipe {
 /// Multiples of 1/64, whose transforms are exact in F32, so that the GPU and the FP64 reference round the same sums.
 fn data(dtype: DType, rows: usize, cols: usize) -> HostTensor {
     let x = normal(Shape::new(dtype, rows, cols), 1);
-    HostTensor::from_fn(x.shape(), |row, col| (x.get(row, col) * (1 << (row / 16 % 5 + col / 16 % 3 + 4)) as f32).round() / 64.0)
+    HostTensor::from_fn(x.shape(), |row, col| {
+        (x.get(row, col) * (1 << (row / 16 % 5 + col / 16 % 3 + 4)) as f32).round() / 64.0
+    })
 }
 
 #[test]
@@ -68,7 +84,9 @@ fn the_fixture_matches() {
 #[ignore = "needs a GPU"]
 fn every_tie_rounds_to_even() {
     super::rounds_every_tie_to_even(&Recipe::run_dense);
-    let (recipe, x) = super::unscaled(4370, |row, col| DType::BF16.decode((15 * row + col) as u32 % 0x10000).clamp(-6.0, 6.0));
+    let (recipe, x) = super::unscaled(4370, |row, col| {
+        DType::BF16.decode((15 * row + col) as u32 % 0x10000).clamp(-6.0, 6.0)
+    });
     recipe.check(&x, Placement::Dense);
 }
 
@@ -96,7 +114,12 @@ fn every_type_and_direction_with_given_and_measured_amaxes() {
     Recipe::all().par_iter().enumerate().for_each(|(index, recipe)| {
         (0..3).into_par_iter().for_each(|turn| {
             let amax = [(index % 2 == 0).then(|| vec![3.0]), (index < 2).then(|| vec![700.0])];
-            let recipe = Recipe { directions: directions[turn], scaling: Scaling::NVFP4[turn % 2], amax, ..recipe.clone() };
+            let recipe = Recipe {
+                directions: directions[turn],
+                scaling: Scaling::NVFP4[turn % 2],
+                amax,
+                ..recipe.clone()
+            };
             recipe.check(&data(DType::WIDE[(index + turn) % 3], 272, 160), Placement::Dense);
         });
     });
@@ -107,11 +130,17 @@ fn every_type_and_direction_with_given_and_measured_amaxes() {
 fn groups_with_empty_ones_everywhere_and_nan_in_spare_rows() {
     Recipe::all().par_iter().for_each(|recipe| {
         cases::routings().par_iter().enumerate().for_each(|(turn, (rows, sizes))| {
-            let (x, used) = (data(DType::BF16, *rows, if sizes.len() > 100 { 8 } else { [160, 45][turn % 2] }), sizes.iter().sum());
-            let x = HostTensor::from_fn(x.shape(), |row, col| if row >= used || row + col == 0 { f32::NAN } else { x.get(row, col) });
+            let (x, used) = (
+                data(DType::BF16, *rows, if sizes.len() > 100 { 8 } else { [160, 45][turn % 2] }),
+                sizes.iter().sum(),
+            );
+            let x = HostTensor::from_fn(x.shape(), |row, col| {
+                if row >= used || row + col == 0 { f32::NAN } else { x.get(row, col) }
+            });
             recipe.clone().routed(sizes).check(&x, Placement::Dense);
         });
-        Recipe { grouping: Grouping::Stacked(3), ..recipe.clone() }.check(&data(DType::BF16, 3 * 130, 160), Placement::Dense);
+        Recipe { grouping: Grouping::Stacked(3), ..recipe.clone() }
+            .check(&data(DType::BF16, 3 * 130, 160), Placement::Dense);
     });
 }
 
@@ -121,7 +150,12 @@ fn bad_offsets_are_clamped_and_flagged() {
     let stream = gpu();
     for (offsets, mended) in cases::bad_offsets() {
         let mut groups = Groups::from_offsets(stream.clone_htod(&offsets).unwrap()).unwrap();
-        Recipe::all()[1].clone().routed(&mended).check_with(&stream, &data(DType::BF16, cases::BAD_OFFSET_ROWS, 160), &groups, Placement::Dense);
+        Recipe::all()[1].clone().routed(&mended).check_with(
+            &stream,
+            &data(DType::BF16, cases::BAD_OFFSET_ROWS, 160),
+            &groups,
+            Placement::Dense,
+        );
         assert!(groups.take_fault(&stream).unwrap());
     }
 }
@@ -130,8 +164,17 @@ fn bad_offsets_are_clamped_and_flagged() {
 #[ignore = "needs a GPU"]
 fn zeros_tiny_values_nan_and_infinity() {
     Recipe::all().par_iter().for_each(|recipe| {
-        for (fill, odd) in [(0.0, 0.0), (1e-38, 0.0), (1.0, f32::NAN), (1.0, f32::INFINITY), (1.0, -1e4), (1.0 / 4096.0, 1024.0)] {
-            let x = HostTensor::from_fn(Shape::new(DType::BF16, 32, 32), |row, col| if (row, col) == (3, 5) { odd } else { fill });
+        for (fill, odd) in [
+            (0.0, 0.0),
+            (1e-38, 0.0),
+            (1.0, f32::NAN),
+            (1.0, f32::INFINITY),
+            (1.0, -1e4),
+            (1.0 / 4096.0, 1024.0),
+        ] {
+            let x = HostTensor::from_fn(Shape::new(DType::BF16, 32, 32), |row, col| {
+                if (row, col) == (3, 5) { odd } else { fill }
+            });
             recipe.check(&x, Placement::Dense);
             let out = recipe.run_dense(&x);
             let scales = out.part(Direction::Rowwise).unwrap().scale_inv.as_ref().unwrap();
@@ -146,13 +189,16 @@ fn fused_equals_the_unfused_steps_on_any_data() {
     let (stream, x) = (gpu(), normal(Shape::new(DType::BF16, 1000, 720), 2));
     let x = HostTensor::from_fn(x.shape(), |row, col| x.get(row, col) * (x.get(999 - row, col) * 8.0).exp2());
     let input = DeviceTensor::upload(&stream, &x).unwrap();
-    let mut rotated = DeviceTensor::zeros(&stream, Rht::output_shape(x.shape(), Direction::Columnwise)).unwrap();
+    let mut rotated =
+        DeviceTensor::zeros(&stream, Rht::output_shape(x.shape(), Direction::Columnwise)).unwrap();
     let [mut before, mut after] = [(); 2].map(|()| Guarded::floats(&stream, &[1e30]));
     Rht::new(input.view(), Direction::Columnwise).run(&stream, rotated.view_mut()).unwrap();
     Amax::new(input.view()).run(&stream, &mut before, &mut after).unwrap();
 
     let fused = Recipe::all()[1].run_dense(&x);
-    for (direction, source, amax) in [(Direction::Rowwise, x, before), (Direction::Columnwise, rotated.download(&stream).unwrap(), after)] {
+    for (direction, source, amax) in
+        [(Direction::Rowwise, x, before), (Direction::Columnwise, rotated.download(&stream).unwrap(), after)]
+    {
         let unfused = Recipe { directions: &[Direction::Rowwise], ..PLAIN }.run_dense(&source);
         assert!(fused.part(direction) == unfused.part(Direction::Rowwise), "{direction:?}");
         assert_eq!(fused.part(direction).unwrap().amax, Some(amax.download()));
@@ -164,7 +210,8 @@ fn fused_equals_the_unfused_steps_on_any_data() {
 fn a_graph_follows_the_routing() {
     let (stream, x) = (gpu(), data(DType::BF16, 256, 160));
     let recipe = Recipe::all()[1].clone().routed(&[0, 256]);
-    let (input, mut groups) = (DeviceTensor::upload(&stream, &x).unwrap(), Groups::from_sizes(&stream, &[128, 128]).unwrap());
+    let (input, mut groups) =
+        (DeviceTensor::upload(&stream, &x).unwrap(), Groups::from_sizes(&stream, &[128, 128]).unwrap());
     let mut out = GuardedQuantized::new(&stream, &recipe.blank(&x), Placement::Dense);
     let [mut before, mut after] = [(); 2].map(|()| Guarded::floats(&stream, &[1e30; 2]));
     let mut call = || {
@@ -188,11 +235,18 @@ fn huge_tensors_are_exact_to_the_last_row() {
     let (x, amax) = (device_normal(&stream, rows, cols).unwrap(), Guarded::floats(&stream, &[5.0]));
     let layout = Layout::new(Shape::new(DType::E2M1, rows, cols), Scaling::Nvfp4).unwrap();
     let mut out = Quantized::zeros(&stream, layout, Direction::BOTH).unwrap();
-    Nvfp4Cast::new(x.view()).given_amax(Direction::Rowwise, &amax).given_amax(Direction::Columnwise, &amax).run(&stream, out.view_mut()).unwrap();
+    Nvfp4Cast::new(x.view())
+        .given_amax(Direction::Rowwise, &amax)
+        .given_amax(Direction::Columnwise, &amax)
+        .run(&stream, out.view_mut())
+        .unwrap();
 
     let last = rows - 17..rows;
-    let wanted = Recipe { amax: [Some(vec![5.0]), Some(vec![5.0])], ..PLAIN }.on_cpu(&download_block(&stream, &x, last.clone(), 0..cols).unwrap());
-    for (direction, rows, cols) in [(Direction::Rowwise, last, 0..cols), (Direction::Columnwise, 0..cols, rows - 17..rows + 15)] {
+    let wanted = Recipe { amax: [Some(vec![5.0]), Some(vec![5.0])], ..PLAIN }
+        .on_cpu(&download_block(&stream, &x, last.clone(), 0..cols).unwrap());
+    for (direction, rows, cols) in
+        [(Direction::Rowwise, last, 0..cols), (Direction::Columnwise, 0..cols, rows - 17..rows + 15)]
+    {
         let got = download_block(&stream, &out.part(direction).unwrap().data, rows, cols).unwrap();
         compare::identical(&got, &wanted.part(direction).unwrap().data).in_case(format!("{direction:?}"));
     }
@@ -202,8 +256,12 @@ fn huge_tensors_are_exact_to_the_last_row() {
 #[ignore = "needs a GPU"]
 fn bad_input_and_the_noop_flag_leave_the_output_untouched() {
     let (stream, x) = (gpu(), data(DType::BF16, 32, 32));
-    let (input, other) = (DeviceTensor::upload(&stream, &x).unwrap(), DeviceTensor::upload(&stream, &x.rows(0..16)).unwrap());
-    let (mut out, short_state) = (GuardedQuantized::new(&stream, &PLAIN.blank(&x), Placement::Dense), stream.alloc_zeros::<u64>(1).unwrap());
+    let (input, other) =
+        (DeviceTensor::upload(&stream, &x).unwrap(), DeviceTensor::upload(&stream, &x.rows(0..16)).unwrap());
+    let (mut out, short_state) = (
+        GuardedQuantized::new(&stream, &PLAIN.blank(&x), Placement::Dense),
+        stream.alloc_zeros::<u64>(1).unwrap(),
+    );
     let (groups, one) = (Groups::from_sizes(&stream, &[32]).unwrap(), Guarded::floats(&stream, &[1.0]));
     let (cast, mut run) = (Nvfp4Cast::new(input.view()), |cast: Nvfp4Cast| cast.run(&stream, out.view_mut()));
     assert_refused(run(Nvfp4Cast::new(other.view())), "out", Rule::Shape);

@@ -37,7 +37,12 @@ impl Recipe {
     /// Those of activations with no transform, activations, weights and gradients.
     fn all() -> [Self; 4] {
         let rotated = Self { signs: Some(DEFAULT_SIGNS), ..PLAIN };
-        [PLAIN, rotated.clone(), Self { square: true, ..PLAIN }, Self { state: Some([1 << 40 | 7, 1 << 33 | 5]), ..rotated }]
+        [
+            PLAIN,
+            rotated.clone(),
+            Self { square: true, ..PLAIN },
+            Self { state: Some([1 << 40 | 7, 1 << 33 | 5]), ..rotated },
+        ]
     }
 
     fn routed(self, sizes: &[usize]) -> Self {
@@ -49,7 +54,10 @@ impl Recipe {
     }
 
     fn blank(&self, x: &HostTensor) -> Quantized<HostTensor> {
-        poisoned_quantized(Layout::grouped(Shape { dtype: DType::E2M1, ..x.shape() }, self.scaling, self.grouping).unwrap(), self.directions)
+        poisoned_quantized(
+            Layout::grouped(Shape { dtype: DType::E2M1, ..x.shape() }, self.scaling, self.grouping).unwrap(),
+            self.directions,
+        )
     }
 
     fn on_cpu(&self, x: &HostTensor) -> Quantized<HostTensor> {
@@ -68,13 +76,24 @@ impl Recipe {
 
 fn matches_the_fixture(run: Run) {
     let fixture = Fixture::load();
-    let recipes = [("nvfp4", PLAIN), ("nvfp4_rht", Recipe { signs: Some(fixture.signs()), ..PLAIN }), ("nvfp4_16x16", Recipe { square: true, ..PLAIN })];
+    let recipes = [
+        ("nvfp4", PLAIN),
+        ("nvfp4_rht", Recipe { signs: Some(fixture.signs()), ..PLAIN }),
+        ("nvfp4_16x16", Recipe { square: true, ..PLAIN }),
+    ];
     for (name, recipe) in recipes {
         let out = run(&recipe, &fixture.tensor("x"));
         for (direction, t) in [(Direction::Rowwise, ""), (Direction::Columnwise, "_t")] {
-            let (part, [data, scales, amax]) = (out.part(direction).unwrap(), ["data", "scale_inv", "amax"].map(|field| fixture.tensor(&format!("{name}.{field}{t}"))));
+            let (part, [data, scales, amax]) = (
+                out.part(direction).unwrap(),
+                ["data", "scale_inv", "amax"].map(|field| fixture.tensor(&format!("{name}.{field}{t}"))),
+            );
             compare::identical(part.amax.as_ref().unwrap(), &amax).in_case(name);
-            compare::identical(&block_of(part.scale_inv.as_ref().unwrap(), 0..scales.shape().rows, 0..scales.shape().cols), &scales).in_case(name);
+            compare::identical(
+                &block_of(part.scale_inv.as_ref().unwrap(), 0..scales.shape().rows, 0..scales.shape().cols),
+                &scales,
+            )
+            .in_case(name);
             compare::identical(&part.data, &data).in_case(name);
         }
     }
@@ -83,16 +102,27 @@ fn matches_the_fixture(run: Run) {
 /// Each block has a 6, under an amax of 2688, so the elements reach the rounding unscaled.
 fn unscaled(rows: usize, value: impl Fn(usize, usize) -> f32) -> (Recipe, HostTensor) {
     let recipe = Recipe { directions: &[Direction::Rowwise], amax: [Some(vec![2688.0]), None], ..PLAIN };
-    (recipe, HostTensor::from_fn(Shape::new(DType::F32, rows, 16), |row, col| if col == 15 { 6.0 } else { value(row, col) }))
+    (
+        recipe,
+        HostTensor::from_fn(
+            Shape::new(DType::F32, rows, 16),
+            |row, col| if col == 15 { 6.0 } else { value(row, col) },
+        ),
+    )
 }
 
 fn rounds_every_tie_to_even(run: Run) {
     const TIES: [f32; 7] = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0];
     let near = |row: usize, tie: f32| [tie.next_down(), tie, tie.next_up()][row];
-    let (recipe, x) = unscaled(3, |row, col| if col == 14 { -0.0 } else { near(row, TIES[col % 7]) * if col < 7 { 1.0 } else { -1.0 } });
+    let (recipe, x) = unscaled(3, |row, col| {
+        if col == 14 { -0.0 } else { near(row, TIES[col % 7]) * if col < 7 { 1.0 } else { -1.0 } }
+    });
     let out = run(&recipe, &x);
-    for (row, codes) in [[0, 1, 2, 3, 4, 5, 6], [0, 2, 2, 4, 4, 6, 6], [1, 2, 3, 4, 5, 6, 7]].into_iter().enumerate() {
-        let got: Vec<u32> = (0..16).map(|col| out.part(Direction::Rowwise).unwrap().data.code(row, col)).collect();
+    for (row, codes) in
+        [[0, 1, 2, 3, 4, 5, 6], [0, 2, 2, 4, 4, 6, 6], [1, 2, 3, 4, 5, 6, 7]].into_iter().enumerate()
+    {
+        let got: Vec<u32> =
+            (0..16).map(|col| out.part(Direction::Rowwise).unwrap().data.code(row, col)).collect();
         assert_eq!(got, [&codes[..], &codes.map(|code| code + 8), &[8, 7]].concat());
     }
 }
@@ -101,13 +131,23 @@ fn rounds_stochastically_with_no_bias(run: Run) {
     const ROWS: usize = 8192;
     let value = |col: usize| (col as f32 - 7.0) * 0.83 + 0.1;
     let (recipe, x) = unscaled(ROWS, |_, col| value(col));
-    let codes = |state| run(&Recipe { state: Some(state), ..recipe.clone() }, &x).part(Direction::Rowwise).unwrap().data.clone();
+    let codes = |state| {
+        run(&Recipe { state: Some(state), ..recipe.clone() }, &x)
+            .part(Direction::Rowwise)
+            .unwrap()
+            .data
+            .clone()
+    };
     let first = codes([1, 0]);
     assert!(first == codes([1, 0]) && first != codes([2, 0]) && first != codes([1, 1]));
     for col in 0..15 {
         // Four standard errors of a step of 2, and the 1/256 of a step that one random byte can resolve.
         let mean = (0..ROWS).map(|row| first.get(row, col)).sum::<f32>() / ROWS as f32;
-        assert!((mean - value(col)).abs() < 4.0 / (ROWS as f32).sqrt() + 2.0 / 256.0, "{} has a mean of {mean}", value(col));
+        assert!(
+            (mean - value(col)).abs() < 4.0 / (ROWS as f32).sqrt() + 2.0 / 256.0,
+            "{} has a mean of {mean}",
+            value(col)
+        );
     }
 }
 

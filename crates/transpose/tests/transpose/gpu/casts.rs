@@ -25,7 +25,8 @@ fn the_fixture_matches() {
 fn every_16_bit_value_converts_like_the_reference() {
     let codes: Vec<u8> = (0..=u16::MAX).flat_map(u16::to_le_bytes).collect();
     let outputs = [DType::FP8, DType::WIDE].concat();
-    let pairs: Vec<_> = outputs.iter().flat_map(|&output| [(DType::BF16, output), (DType::F16, output)]).collect();
+    let pairs: Vec<_> =
+        outputs.iter().flat_map(|&output| [(DType::BF16, output), (DType::F16, output)]).collect();
     pairs.par_iter().for_each(|&(input, output)| {
         let x = HostTensor::from_bytes(Shape::new(input, 256, 256), codes.clone()).unwrap();
         // A scale that is no power of two fills the F32 mantissa before the rounding.
@@ -53,7 +54,9 @@ fn every_scheme_at_every_shape_and_placement() {
 fn large_wide_and_tall_tensors() {
     [(256, 65536), (65536, 128)].par_iter().for_each(|&(rows, cols)| {
         let x = normal(Shape::new(DType::BF16, rows, cols), 2);
-        Recipe::schemes(DType::E4M3).into_par_iter().for_each(|recipe| drop(Recipe { dbias: true, ..recipe }.check(&gpu(), &x)));
+        Recipe::schemes(DType::E4M3)
+            .into_par_iter()
+            .for_each(|recipe| drop(Recipe { dbias: true, ..recipe }.check(&gpu(), &x)));
     });
 }
 
@@ -61,11 +64,15 @@ fn large_wide_and_tall_tensors() {
 #[ignore = "needs a GPU"]
 fn every_pair_of_types_in_every_direction() {
     let outputs = [DType::FP8, DType::WIDE].concat();
-    let pairs: Vec<_> = DType::WIDE.iter().flat_map(|&input| outputs.iter().map(move |&output| (input, output))).collect();
+    let pairs: Vec<_> =
+        DType::WIDE.iter().flat_map(|&input| outputs.iter().map(move |&output| (input, output))).collect();
     pairs.par_iter().for_each(|&(input, output)| {
         let stream = gpu();
-        for (directions, (rows, cols)) in DIRECTIONS.into_iter().flat_map(|d| [(d, (144, 272)), (d, (303, 301))]) {
-            Recipe { directions, ..Recipe::new(output, Scaling::PerTensor) }.check(&stream, &normal(Shape::new(input, rows, cols), 3));
+        for (directions, (rows, cols)) in
+            DIRECTIONS.into_iter().flat_map(|d| [(d, (144, 272)), (d, (303, 301))])
+        {
+            Recipe { directions, ..Recipe::new(output, Scaling::PerTensor) }
+                .check(&stream, &normal(Shape::new(input, rows, cols), 3));
         }
     });
 }
@@ -75,18 +82,25 @@ fn every_pair_of_types_in_every_direction() {
 #[test]
 #[ignore = "needs a GPU"]
 fn every_fusion_with_every_scheme_equals_the_unfused_steps() {
-    let fusions = nonlinearities().into_iter().flat_map(|f| [(Some(f), false), (Some(f), true)]).chain([(None, false)]);
+    let fusions =
+        nonlinearities().into_iter().flat_map(|f| [(Some(f), false), (Some(f), true)]).chain([(None, false)]);
     fusions.collect::<Vec<_>>().par_iter().enumerate().for_each(|(turn, &(nonlinearity, backward))| {
-        let (input, (rows, cols)) = (DType::WIDE[turn % 3], [(65, 96), (303, 300), (150, 400), (43, 86), (260, 512)][turn % 5]);
+        let (input, (rows, cols)) =
+            (DType::WIDE[turn % 3], [(65, 96), (303, 300), (150, 400), (43, 86), (260, 512)][turn % 5]);
         let x = normal(Shape::new(input, rows, cols), 4);
-        let x = HostTensor::from_fn(x.shape(), |row, col| x.get(row, col) * if row == 1 { 30.0 } else { 2.0 });
+        let x =
+            HostTensor::from_fn(x.shape(), |row, col| x.get(row, col) * if row == 1 { 30.0 } else { 2.0 });
         let dy = nonlinearity.filter(|_| backward).map(|f| normal(f.output_shape(x.shape()).unwrap(), 5));
 
-        let unfused = Recipe { nonlinearity, directions: DIRECTIONS[0], ..Recipe::new(DType::F32, Scaling::PerTensor) };
-        let values = unfused.on_gpu(&gpu(), &x, dy.as_ref()).out.part(Direction::Rowwise).unwrap().data.clone();
+        let unfused =
+            Recipe { nonlinearity, directions: DIRECTIONS[0], ..Recipe::new(DType::F32, Scaling::PerTensor) };
+        let values =
+            unfused.on_gpu(&gpu(), &x, dy.as_ref()).out.part(Direction::Rowwise).unwrap().data.clone();
         let exact = unfused.on_cpu(&x, dy.as_ref()).out.part(Direction::Rowwise).unwrap().data.clone();
         match nonlinearity {
-            Some(Nonlinearity::Plain(f) | Nonlinearity::Gated(f)) if !f.is_smooth() => compare::same(&values, &exact),
+            Some(Nonlinearity::Plain(f) | Nonlinearity::Gated(f)) if !f.is_smooth() => {
+                compare::same(&values, &exact)
+            }
             _ => compare::close(&values, &exact, 1.0),
         }
         .in_case(format!("{nonlinearity:?}, backward: {backward}"));
@@ -111,7 +125,8 @@ fn zeros_tiny_values_nan_and_infinity_on_every_path() {
             Recipe { placement: Placement::Shifted, ..recipe.clone() }.check(&stream, &x);
             if !recipe.scaling.is_mxfp8() {
                 for (epsilon, on) in [(0.0, false), (0.0, true), (1e-4, false)] {
-                    Recipe { epsilon, power_of_two: Some(on), ..recipe.clone() }.check(&stream, &block_of(&x, 0..128, 0..256));
+                    Recipe { epsilon, power_of_two: Some(on), ..recipe.clone() }
+                        .check(&stream, &block_of(&x, 0..128, 0..256));
                 }
             }
         });
@@ -129,8 +144,11 @@ fn huge_tensors_are_exact_to_the_last_row() {
     Cast::new(x.view()).run(&stream, out.view_mut()).unwrap();
 
     let last = rows - 129..rows;
-    let wanted = Recipe::new(DType::E4M3, Scaling::Block1x128).on_cpu(&download_block(&stream, &x, last.clone(), 0..cols).unwrap(), None);
-    for (direction, rows, cols) in [(Direction::Rowwise, last.clone(), 0..cols), (Direction::Columnwise, 0..cols, last)] {
+    let wanted = Recipe::new(DType::E4M3, Scaling::Block1x128)
+        .on_cpu(&download_block(&stream, &x, last.clone(), 0..cols).unwrap(), None);
+    for (direction, rows, cols) in
+        [(Direction::Rowwise, last.clone(), 0..cols), (Direction::Columnwise, 0..cols, last)]
+    {
         let got = download_block(&stream, &out.part(direction).unwrap().data, rows, cols).unwrap();
         compare::identical(&got, &wanted.out.part(direction).unwrap().data).in_case(format!("{direction:?}"));
     }

@@ -10,7 +10,10 @@ use crate::recipe::{Recipe, Scale};
 /// Normal values, with NaN in the spare rows and once in the first group.
 fn tokens(rows: usize, cols: usize, sizes: &[usize]) -> HostTensor {
     let (x, used) = (normal(Shape::new(DType::BF16, rows, cols), 1), sizes.iter().sum());
-    HostTensor::from_fn(x.shape(), |row, col| if row >= used || row + col == 0 { f32::NAN } else { x.get(row, col) })
+    HostTensor::from_fn(
+        x.shape(),
+        |row, col| if row >= used || row + col == 0 { f32::NAN } else { x.get(row, col) },
+    )
 }
 
 #[test]
@@ -18,7 +21,8 @@ fn tokens(rows: usize, cols: usize, sizes: &[usize]) -> HostTensor {
 fn routed_groups_with_every_scheme() {
     Recipe::schemes(DType::E4M3).par_iter().for_each(|recipe| {
         cases::routings().par_iter().enumerate().for_each(|(turn, (rows, sizes))| {
-            let (cols, placement) = [(136, Placement::Dense), (45, Placement::Shifted), (8, Placement::Strided)][turn % 3];
+            let (cols, placement) =
+                [(136, Placement::Dense), (45, Placement::Shifted), (8, Placement::Strided)][turn % 3];
             let recipe = Recipe { dbias: true, placement, ..recipe.clone().routed(sizes) };
             assert!(!recipe.check(&gpu(), &tokens(*rows, cols, sizes)).fault);
         });
@@ -40,7 +44,11 @@ fn stacked_weights_are_tiled_group_by_group() {
 #[ignore = "needs a GPU"]
 fn bad_offsets_are_clamped_and_flagged() {
     for (offsets, mended) in cases::bad_offsets() {
-        let recipe = Recipe { bad_offsets: Some(offsets), dbias: true, ..Recipe::new(DType::E4M3, Scaling::Block1x128).routed(&mended) };
+        let recipe = Recipe {
+            bad_offsets: Some(offsets),
+            dbias: true,
+            ..Recipe::new(DType::E4M3, Scaling::Block1x128).routed(&mended)
+        };
         assert!(recipe.check(&gpu(), &tokens(cases::BAD_OFFSET_ROWS, 136, &mended)).fault);
     }
 }
@@ -56,8 +64,15 @@ fn gathered_rows_with_and_without_a_gated_gradient() {
             // The indices of spare rows are never looked at.
             let mut rows: Vec<i32> = (0..340).map(|row| if row < 323 { row * 7 % 50 } else { -1 }).collect();
             rows[200] = stray.unwrap_or(0);
-            let recipe = Recipe { gather: Some(rows), nonlinearity, ..Recipe::new(DType::E4M3, Scaling::Block1x128).routed(&[128, 0, 130, 65]) };
-            assert_eq!(recipe.check_with(&stream, &x, dy.as_ref(), &recipe.values(&x, dy.as_ref())).fault, stray.is_some());
+            let recipe = Recipe {
+                gather: Some(rows),
+                nonlinearity,
+                ..Recipe::new(DType::E4M3, Scaling::Block1x128).routed(&[128, 0, 130, 65])
+            };
+            assert_eq!(
+                recipe.check_with(&stream, &x, dy.as_ref(), &recipe.values(&x, dy.as_ref())).fault,
+                stray.is_some()
+            );
         }
     });
 }
@@ -66,18 +81,34 @@ fn gathered_rows_with_and_without_a_gated_gradient() {
 #[ignore = "needs a GPU"]
 fn lists_equal_one_call_for_each_tensor() {
     let mut lists = vec![cases::SHAPES[..8].to_vec()];
-    lists.extend(cases::routings().iter().map(|(_, sizes)| sizes.iter().enumerate().map(|(i, &rows)| (rows, 8 + i % 3 * 80)).collect()));
+    lists.extend(
+        cases::routings()
+            .iter()
+            .map(|(_, sizes)| sizes.iter().enumerate().map(|(i, &rows)| (rows, 8 + i % 3 * 80)).collect()),
+    );
     Recipe::schemes(DType::E4M3).par_iter().for_each(|recipe| {
         let stream = gpu();
         // The longest list is slow to set up, and differs from the others only in its lookup.
         for shapes in lists.iter().filter(|shapes| shapes.len() < 1000 || recipe.scale == Scale::Current) {
-            let xs: Vec<_> = shapes.iter().enumerate().map(|(i, &(rows, cols))| normal(Shape::new(DType::BF16, rows, cols), i as u64)).collect();
+            let xs: Vec<_> = shapes
+                .iter()
+                .enumerate()
+                .map(|(i, &(rows, cols))| normal(Shape::new(DType::BF16, rows, cols), i as u64))
+                .collect();
             let scales: Vec<f32> = (0..xs.len()).map(|i| 3.0 + i as f32).collect();
-            let own = |i: usize| if let Scale::Given(_) = recipe.scale { Scale::Given(scales[i]) } else { recipe.scale };
-            let wanted: Vec<_> = xs.iter().enumerate().map(|(i, x)| Recipe { scale: own(i), ..recipe.clone() }.on_cpu(x, None)).collect();
+            let own = |i: usize| {
+                if let Scale::Given(_) = recipe.scale { Scale::Given(scales[i]) } else { recipe.scale }
+            };
+            let wanted: Vec<_> = xs
+                .iter()
+                .enumerate()
+                .map(|(i, x)| Recipe { scale: own(i), ..recipe.clone() }.on_cpu(x, None))
+                .collect();
 
             let inputs: Vec<_> = xs.iter().map(|x| Guarded::new(&stream, x, Placement::Dense)).collect();
-            let blank = |layout| GuardedQuantized::new(&stream, &poisoned_quantized(layout, Direction::BOTH), Placement::Dense);
+            let blank = |layout| {
+                GuardedQuantized::new(&stream, &poisoned_quantized(layout, Direction::BOTH), Placement::Dense)
+            };
             let mut outputs: Vec<_> = wanted.iter().map(|outcome| blank(outcome.out.layout())).collect();
             let (scale, mut amax) = (Guarded::floats(&stream, &scales), Guarded::floats(&stream, &scales));
             let list = List::new(&stream, inputs.iter().map(Guarded::view)).unwrap();
@@ -86,7 +117,11 @@ fn lists_equal_one_call_for_each_tensor() {
                 Scale::Given(_) => Cast::list(&list).scale(&scale).amax(&mut amax),
                 Scale::Current => Cast::list(&list).current_scaling(&mut amax),
             };
-            cast.run(&stream, &mut List::new(&stream, outputs.iter_mut().map(GuardedQuantized::view_mut)).unwrap()).unwrap();
+            cast.run(
+                &stream,
+                &mut List::new(&stream, outputs.iter_mut().map(GuardedQuantized::view_mut)).unwrap(),
+            )
+            .unwrap();
             for ((got, amax), wanted) in outputs.iter().zip(amax.values()).zip(&wanted) {
                 compare::same_quantized(&got.download(), &wanted.out).in_case(format!("{recipe:?}"));
                 assert!(recipe.scale == Scale::One || amax == wanted.amax[0]);
@@ -99,11 +134,19 @@ fn lists_equal_one_call_for_each_tensor() {
 #[ignore = "needs a GPU"]
 fn a_graph_follows_the_routing() {
     let (stream, x) = (gpu(), normal(Shape::new(DType::BF16, 256, 136), 5));
-    let wanted = Recipe { scale: Scale::Current, dbias: true, ..Recipe::new(DType::E4M3, Scaling::PerTensor).routed(&[0, 256]) }.on_cpu(&x, None);
+    let wanted = Recipe {
+        scale: Scale::Current,
+        dbias: true,
+        ..Recipe::new(DType::E4M3, Scaling::PerTensor).routed(&[0, 256])
+    }
+    .on_cpu(&x, None);
     let layout = wanted.out.layout();
-    let (input, mut groups) = (DeviceTensor::upload(&stream, &x).unwrap(), Groups::from_sizes(&stream, &[128, 128]).unwrap());
-    let mut out = GuardedQuantized::new(&stream, &poisoned_quantized(layout, Direction::BOTH), Placement::Dense);
-    let (mut amax, mut workspace) = (Guarded::floats(&stream, &[9.0; 2]), dbias_workspace(&stream, &layout).unwrap());
+    let (input, mut groups) =
+        (DeviceTensor::upload(&stream, &x).unwrap(), Groups::from_sizes(&stream, &[128, 128]).unwrap());
+    let mut out =
+        GuardedQuantized::new(&stream, &poisoned_quantized(layout, Direction::BOTH), Placement::Dense);
+    let (mut amax, mut workspace) =
+        (Guarded::floats(&stream, &[9.0; 2]), dbias_workspace(&stream, &layout).unwrap());
     let mut dbias = Guarded::poisoned(&stream, Shape::new(DType::F32, 2, 136), Placement::Dense);
     let mut call = || {
         let cast = Cast::new(input.view()).groups(&groups).current_scaling(&mut amax);

@@ -16,8 +16,10 @@ fn layout(dtype: DType, scaling: Scaling) -> Layout {
 #[ignore = "needs a GPU"]
 fn an_amax_is_merged_or_replaced_as_asked() {
     let stream = gpu();
-    let [large, small] = [1000.0, 1.0].map(|value| DeviceTensor::upload(&stream, &HostTensor::from_fn(SHAPE, |_, _| -value)).unwrap());
-    let mut out = Quantized::zeros(&stream, layout(DType::E4M3, Scaling::PerTensor), Direction::BOTH).unwrap();
+    let [large, small] = [1000.0, 1.0]
+        .map(|value| DeviceTensor::upload(&stream, &HostTensor::from_fn(SHAPE, |_, _| -value)).unwrap());
+    let mut out =
+        Quantized::zeros(&stream, layout(DType::E4M3, Scaling::PerTensor), Direction::BOTH).unwrap();
     let mut amax = Guarded::floats(&stream, &[0.0]);
 
     Cast::new(large.view()).current_scaling(&mut amax).run(&stream, out.view_mut()).unwrap();
@@ -31,7 +33,8 @@ fn an_amax_is_merged_or_replaced_as_asked() {
 #[ignore = "needs a GPU"]
 fn current_scaling_can_be_split_around_a_reduction() {
     let (stream, x) = (gpu(), normal(SHAPE, 1));
-    let wanted = Recipe { scale: Scale::Current, ..Recipe::new(DType::E5M2, Scaling::PerTensor) }.on_cpu(&x, None).out;
+    let wanted =
+        Recipe { scale: Scale::Current, ..Recipe::new(DType::E5M2, Scaling::PerTensor) }.on_cpu(&x, None).out;
     let (input, mut amax) = (DeviceTensor::upload(&stream, &x).unwrap(), Guarded::floats(&stream, &[1e9]));
     let mut out = Quantized::zeros(&stream, wanted.layout(), Direction::BOTH).unwrap();
     Cast::new(input.view()).amax(&mut amax).run(&stream, Quantized::new(wanted.layout())).unwrap();
@@ -44,17 +47,24 @@ fn current_scaling_can_be_split_around_a_reduction() {
 fn the_noop_flag_stops_every_write() {
     let stream = gpu();
     let x = DeviceTensor::upload(&stream, &normal(SHAPE, 2)).unwrap();
-    for (scaling, flag) in [Scaling::PerTensor, Scaling::Block128x128].into_iter().flat_map(|s| [(s, 1.0), (s, 0.0), (s, 2.0)]) {
+    for (scaling, flag) in
+        [Scaling::PerTensor, Scaling::Block128x128].into_iter().flat_map(|s| [(s, 1.0), (s, 0.0), (s, 2.0)])
+    {
         let blank = poisoned_quantized(layout(DType::E4M3, scaling), Direction::BOTH);
         let (noop, mut amax) = (Guarded::floats(&stream, &[flag]), Guarded::floats(&stream, &[77.0]));
-        let (mut out, mut workspace) = (GuardedQuantized::new(&stream, &blank, Placement::Dense), dbias_workspace(&stream, &blank.layout()).unwrap());
-        let [mut dbias, mut transposed] = [Shape { rows: 1, ..SHAPE }, SHAPE.transposed()].map(|shape| Guarded::poisoned(&stream, shape, Placement::Dense));
+        let (mut out, mut workspace) = (
+            GuardedQuantized::new(&stream, &blank, Placement::Dense),
+            dbias_workspace(&stream, &blank.layout()).unwrap(),
+        );
+        let [mut dbias, mut transposed] = [Shape { rows: 1, ..SHAPE }, SHAPE.transposed()]
+            .map(|shape| Guarded::poisoned(&stream, shape, Placement::Dense));
 
         let cast = Cast::new(x.view()).skip_if(&noop).dbias(dbias.view_mut(), &mut workspace);
         let cast = if scaling == Scaling::PerTensor { cast.current_scaling(&mut amax) } else { cast };
         cast.run(&stream, out.view_mut()).unwrap();
         Transpose::new(x.view()).skip_if(&noop).run(&stream, transposed.view_mut()).unwrap();
-        let untouched = [out.download() == blank, dbias.values()[0].is_nan(), transposed.values()[0].is_nan()];
+        let untouched =
+            [out.download() == blank, dbias.values()[0].is_nan(), transposed.values()[0].is_nan()];
         assert_eq!(untouched, [flag == 1.0; 3]);
         assert_eq!(amax.values() == [77.0], flag == 1.0 || scaling != Scaling::PerTensor);
     }
@@ -65,10 +75,13 @@ fn the_noop_flag_stops_every_write() {
 fn bad_input_is_refused_with_the_output_untouched() {
     let stream = gpu();
     let tensor = |dtype, rows, cols| DeviceTensor::zeros(&stream, Shape::new(dtype, rows, cols)).unwrap();
-    let (x, odd, codes) = (tensor(DType::BF16, 40, 48), tensor(DType::BF16, 40, 97), tensor(DType::E4M3, 40, 48));
+    let (x, odd, codes) =
+        (tensor(DType::BF16, 40, 48), tensor(DType::BF16, 40, 97), tensor(DType::E4M3, 40, 48));
     let (mut dbias, mut tall) = (tensor(DType::BF16, 1, 48), tensor(DType::BF16, 2, 48));
-    let (groups, indices) = (Groups::from_sizes(&stream, &[40]).unwrap(), stream.alloc_zeros::<i32>(40).unwrap());
-    let [empty, mut one, mut other, mut enough] = [0, 1, 1, 48].map(|len| Guarded::floats(&stream, &vec![5.0; len]));
+    let (groups, indices) =
+        (Groups::from_sizes(&stream, &[40]).unwrap(), stream.alloc_zeros::<i32>(40).unwrap());
+    let [empty, mut one, mut other, mut enough] =
+        [0, 1, 1, 48].map(|len| Guarded::floats(&stream, &vec![5.0; len]));
     let refuse = |scaling, cast: Cast, argument, rule| {
         let blank = poisoned_quantized(layout(DType::E4M3, scaling), Direction::BOTH);
         let mut out = GuardedQuantized::new(&stream, &blank, Placement::Dense);
