@@ -19,8 +19,12 @@ constexpr u32 NONE = 0xFFFFFFFF;
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
-template <bool FIRST, class A, class B> struct Choice { using Type = A; };
-template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> struct Choice {
+  using Type = A;
+};
+template <class A, class B> struct Choice<false, A, B> {
+  using Type = B;
+};
 template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
 
 __device__ constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }

@@ -36,7 +36,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void column_sums(const __grid_c
   await_earlier_kernels();
   if (is_set(p.noop)) return;
 
-  const u32 strips = ceil_div(p.out.cols, WARP), group = blockIdx.x / strips, col = blockIdx.x % strips * WARP + lane_id();
+  const u32 strips = ceil_div(p.out.cols, WARP), group = blockIdx.x / strips,
+            col = blockIdx.x % strips * WARP + lane_id();
   const Matrix x = rows_of(p, group);
   float sum = 0;
   _Pragma("unroll 8") for (u32 row = warp_id(); row < (col < x.cols ? x.rows : 0); row += WARPS) {

@@ -29,12 +29,14 @@ template <int MANTISSA, int LEAST> DEVICE u32 encode_fp8_in_software(const float
   return word;
 }
 
-#define ENCODE_FP8(format, word, v)                      \
-  asm("{ .reg .b16 low, high;\n"                         \
-      "cvt.rn.satfinite." format "x2.f32 low, %2, %1;\n"  \
-      "cvt.rn.satfinite." format "x2.f32 high, %4, %3;\n" \
-      "mov.b32 %0, {low, high}; }"                       \
-      : "=r"(word)                                       \
+#define ENCODE_FP8(format, word, v) \
+  asm("{ .reg .b16 low, high;\n"    \
+      "cvt.rn.satfinite." format    \
+      "x2.f32 low, %2, %1;\n"       \
+      "cvt.rn.satfinite." format    \
+      "x2.f32 high, %4, %3;\n"      \
+      "mov.b32 %0, {low, high}; }"  \
+      : "=r"(word)                  \
       : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]))
 
 struct F32 {
@@ -143,7 +145,8 @@ struct E2M1 {
     u32 signs = 0;
     UNROLL for (int i = 7; i >= 0; --i) {
       const float a = fminf(fabsf(values[i]), LARGEST);
-      word = word * 16 + min(min(as_bits(fmaf(a, 2, MAGIC)), as_bits(a + (MAGIC + 2))), as_bits(fmaf(a, 0.5f, MAGIC + 4)));
+      word =
+          word * 16 + min(min(as_bits(fmaf(a, 2, MAGIC)), as_bits(a + (MAGIC + 2))), as_bits(fmaf(a, 0.5f, MAGIC + 4)));
       signs = __funnelshift_l(as_bits(values[i]), signs, 4);
     }
     return word - as_bits(MAGIC) * 0x11111111 | signs & 0x88888888;

@@ -77,7 +77,8 @@ template <class Measure> class Cursor {
 
   // Finds an item by its index. Indices must be sought in rising order.
   DEVICE Found at(u32 index) {
-    while (index - first >= WARP && next_window()) {}
+    while (index - first >= WARP && next_window()) {
+    }
     return pick(own(), index % WARP);
   }
 

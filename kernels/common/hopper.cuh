@@ -24,7 +24,9 @@ DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.clus
 // A barrier among the threads of one warpgroup. Id 0 belongs to __syncthreads.
 DEVICE void sync_warpgroup(u32 id) { asm volatile("bar.sync %0, %1;" ::"r"(id + 1), "n"(WARPGROUP) : "memory"); }
 
-template <u32 COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <u32 COUNT> DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 template <u32 COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // An mbarrier. A phase ends when all its arrivals and all the bytes it expects have come.

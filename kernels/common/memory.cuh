@@ -4,8 +4,8 @@
 #include "common/base.cuh"
 
 // The type that moves BYTES bytes in one instruction.
-template <u32 BYTES>
-using Word = Either<BYTES == 16, uint4, Either<BYTES == 8, uint2, Either<BYTES == 4, u32, Either<BYTES == 2, u16, u8>>>>;
+template <u32 BYTES> using Word =
+    Either<BYTES == 16, uint4, Either<BYTES == 8, uint2, Either<BYTES == 4, u32, Either<BYTES == 2, u16, u8>>>>;
 
 // These tell the compiler that an address which came out of a table is global.
 template <class W> DEVICE W load(const void* address) {

@@ -17,12 +17,14 @@ template <Scaling S> DEVICE ScaleOrigin scale_origin(Axis axis, const Tile& tile
 
 // Where a tile lies in columnwise data. It takes in the zeros that end a group.
 template <Scaling S> DEVICE Window columnwise_window(const Matrix& data, const Tile& tile) {
-  if (Scheme<S>::COLUMNWISE_IS_TRANSPOSED) return {tile.col, tile.cols, tile.padded_row, min(data.cols - tile.padded_row, TILE)};
+  if (Scheme<S>::COLUMNWISE_IS_TRANSPOSED)
+    return {tile.col, tile.cols, tile.padded_row, min(data.cols - tile.padded_row, TILE)};
   return {tile.padded_row, min(data.rows - tile.padded_row, TILE), tile.col, tile.cols};
 }
 
 // Stores a tile's columnwise codes, given in the orientation of the source.
-template <Scaling S, class T> DEVICE void store_columnwise(const Patch<T>& codes, const Matrix& data, const Tile& tile) {
+template <Scaling S, class T>
+DEVICE void store_columnwise(const Patch<T>& codes, const Matrix& data, const Tile& tile) {
   if constexpr (Scheme<S>::COLUMNWISE_IS_TRANSPOSED) {
     store_lines<COLUMNS>(transposed(codes), data, columnwise_window<S>(data, tile));
   } else {

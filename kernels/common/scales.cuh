@@ -29,7 +29,8 @@ struct Scales {
     u64 index = u64(line) * padded_blocks + block;
     if (S == Scaling::Block1x128 || (S == Scaling::Mxfp8 && axis == COLUMNS)) index = u64(block) * padded_lines + line;
     if (S == Scaling::Mxfp8Swizzled || S == Scaling::Nvfp4Swizzled) {
-      index = 512 * (u64(line / 128) * (padded_blocks / 4) + block / 4) + 16 * (line % 32) + 4 * (line % 128 / 32) + block % 4;
+      index = 512 * (u64(line / 128) * (padded_blocks / 4) + block / 4) + 16 * (line % 32) + 4 * (line % 128 / 32) +
+              block % 4;
     }
     return static_cast<typename Scheme<S>::Stored*>(data)[index];
   }

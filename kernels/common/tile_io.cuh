@@ -72,7 +72,8 @@ template <class T> class Staging {
     UNROLL for (u32 i = 0; i < PER_THREAD; ++i) {
       const Piece* pieces = reinterpret_cast<const Piece*>(&patch.lines[round * PER_THREAD + i]);
       UNROLL for (u32 p = 0; p < sizeof(Line<T>) / PIECE_BYTES; ++p) {
-        at<Piece>(patch_across<AXIS>() * PER_THREAD + i, patch_along<AXIS>() * sizeof(Line<T>) + p * PIECE_BYTES) = pieces[p];
+        at<Piece>(patch_across<AXIS>() * PER_THREAD + i, patch_along<AXIS>() * sizeof(Line<T>) + p * PIECE_BYTES) =
+            pieces[p];
       }
     }
   }
@@ -130,7 +131,8 @@ template <class T> class Staging {
 
 // Stores the lines of every thread's patch as rows of `window`. With COLUMNS, those lines are the
 // tile's columns, so this stores its transpose. All threads must call it, and COLUMNS comes last.
-template <Axis AXIS, class T> DEVICE void store_lines(const Patch<T>& patch, const Matrix& matrix, const Window& window) {
+template <Axis AXIS, class T>
+DEVICE void store_lines(const Patch<T>& patch, const Matrix& matrix, const Window& window) {
   u8* const first = matrix.row(window.row) + u64(window.col) * T::BITS / 8;
   const u32 bytes = ceil_div(window.cols * T::BITS, 8);
   const bool aligned = (reinterpret_cast<u64>(first) | matrix.pitch | bytes) % 16 == 0;

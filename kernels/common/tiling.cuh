@@ -14,7 +14,7 @@ struct Tile {
   u32 row, rows;   // in the packed buffer; no rows if this routing leaves the tile unused
   u32 padded_row;  // where groups start at multiples of TILE
   u32 col, cols;
-  bool leads;      // whether it is the first of its group
+  bool leads;  // whether it is the first of its group
 };
 
 struct Tiling {
@@ -43,7 +43,7 @@ struct Tiling {
       span.start = found.index * group_rows;
     }
     const u32 offset = (index.row - found.first_unit) * TILE, col = index.col * TILE;
-    return {found.index, span.start + offset, left_of(span.rows, offset, TILE), index.row * TILE,
+    return {found.index, span.start + offset,   left_of(span.rows, offset, TILE), index.row * TILE,
             col,         min(cols - col, TILE), offset == 0 && col == 0};
   }
 };

@@ -40,7 +40,8 @@ class Consumer {
     const Descriptor<R_DEPTH_MAJOR> r(stage.r);
     wgmma_begin();
     wgmma<N, ADD, C_DEPTH_MAJOR, R_DEPTH_MAJOR>(sums, c.at(FIRST), r.at(FIRST, row));
-    UNROLL for (u32 i = FIRST + 1; i < WGMMA_STEPS; ++i) wgmma<N, true, C_DEPTH_MAJOR, R_DEPTH_MAJOR>(sums, c.at(i), r.at(i, row));
+    UNROLL for (u32 i = FIRST + 1; i < WGMMA_STEPS; ++i)
+        wgmma<N, true, C_DEPTH_MAJOR, R_DEPTH_MAJOR>(sums, c.at(i), r.at(i, row));
     wgmma_commit();
   }
 
@@ -56,7 +57,8 @@ class Consumer {
       issue<N, false>(sums);
     } else {
       // Instructions that would meet only leading zeros are left out.
-      with_constant<1, WGMMA_STEPS>(leading_zeros(tile) / 16 + 1, [&](auto n) { issue<N, false, decltype(n)::VALUE - 1>(sums); });
+      with_constant<1, WGMMA_STEPS>(leading_zeros(tile) / 16 + 1,
+                                    [&](auto n) { issue<N, false, decltype(n)::VALUE - 1>(sums); });
     }
     NO_UNROLL for (u32 step = 1; step < steps_of(tile); ++step) {
       const u32 before = place.slot;
@@ -91,10 +93,11 @@ class Consumer {
     const StageScales& scales = shared.scales[place.slot];
     float part[N / 2];
     issue<N, false>(part, ROW);
-    const float of_col[2] = {C_LINE_SCALES ? scales.c[own_col(index)] : 1, C_LINE_SCALES ? scales.c[own_col(index) + 8] : 1};
+    const float of_col[2] = {C_LINE_SCALES ? scales.c[own_col(index)] : 1,
+                             C_LINE_SCALES ? scales.c[own_col(index) + 8] : 1};
     const float4* of_rows = reinterpret_cast<const float4*>(scales.r + ROW) + lane_id() % 4;
     // As many scales as there are registers for are fetched while the tensor core works.
-    constexpr u32 AHEAD = C_LINE_SCALES && HAS_BIAS ? 1 : 2;
+    constexpr u32 AHEAD = C_LINE_SCALES ? 1 : 2;
     float4 ahead[AHEAD];
     UNROLL for (u32 run = 0; run < min(N / 16, AHEAD); ++run) ahead[run] = of_rows[4 * run];
     wgmma_wait<0>();

@@ -34,7 +34,8 @@ class BoxExit {
 
   template <u32 COUNT> DEVICE void take(const float (&sums)[COUNT]) {
     const auto value = [&](u32 i) { return HAS_BIAS ? sums[i] + bias[i / 2 % 2] : sums[i]; };
-    UNROLL for (u32 i = 0; i < TILE_ROWS / 4; ++i) pairs[i] = i < COUNT / 2 ? Half::encode({value(2 * i), value(2 * i + 1)}) : 0;
+    UNROLL for (u32 i = 0; i < TILE_ROWS / 4; ++i) pairs[i] =
+        i < COUNT / 2 ? Half::encode({value(2 * i), value(2 * i + 1)}) : 0;
   }
 
   DEVICE void store(const Params& p, const OutputTile& tile) {

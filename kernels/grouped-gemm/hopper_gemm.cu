@@ -13,8 +13,11 @@
 #include "grouped-gemm/consume.cuh"
 #include "grouped-gemm/produce.cuh"
 
-extern "C" __global__ __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
-void hopper_gemm(const __grid_constant__ Params p) {
+// The block starts with 168 registers a thread. The scale warps need more where they also serve C.
+constexpr u32 PRODUCER_REGISTERS = C_LINE_SCALES ? 56 : 40, CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
+
+extern "C" __global__ __launch_bounds__(THREADS, 1)
+    __cluster_dims__(CLUSTER, 1, 1) void hopper_gemm(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const u32 warp = from_lane(warp_id(), 0);
@@ -28,7 +31,7 @@ void hopper_gemm(const __grid_constant__ Params p) {
   await_earlier_kernels();
 
   if (warp < WARPGROUP / WARP) {
-    shrink_registers<40>();
+    shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) {
       load_operands(p, shared);
     } else if (warp == 1) {
@@ -39,7 +42,7 @@ void hopper_gemm(const __grid_constant__ Params p) {
       load_scales(p, shared, warp % 2);
     }
   } else {
-    grow_registers<232>();
+    grow_registers<CONSUMER_REGISTERS>();
     Consumer(shared, warp / (WARPGROUP / WARP) - 1).run(p);
   }
   // No block may leave while its partner can still signal it.

@@ -4,7 +4,8 @@
 
 // Starts copying the first `bytes` of 16, and fills the rest with zeros.
 DEVICE void copy_async(uint4& target, const void* source, u32 bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&target)), "l"(source), "r"(bytes) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&target)), "l"(source), "r"(bytes)
+               : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -18,23 +19,29 @@ struct Fragment {
 // Lane l names row l % 8 of matrix l / 8.
 template <bool TRANSPOSE> DEVICE Fragment load_matrices(const uint4& row) {
   Fragment f;
-#define LOAD_MATRICES(modifier)                                                            \
+#define LOAD_MATRICES(modifier)                                                               \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(f.words[0]), "=r"(f.words[1]), "=r"(f.words[2]), "=r"(f.words[3])    \
+               : "=r"(f.words[0]), "=r"(f.words[1]), "=r"(f.words[2]), "=r"(f.words[3])       \
                : "r"(shared_address(&row)))
-  if constexpr (TRANSPOSE) LOAD_MATRICES(".trans");
-  else LOAD_MATRICES("");
+  if constexpr (TRANSPOSE)
+    LOAD_MATRICES(".trans");
+  else
+    LOAD_MATRICES("");
   return f;
 }
 
 // sums[16 x 16] += a * b^T, as eight accumulators from `d`.
 template <class T> DEVICE void mma(float* d, const Fragment& a, const Fragment& b) {
-#define MMA(type)                                                                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32" type type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                                \
-      : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[half]), "r"(b.words[half + 2]))
+#define MMA(type)                                                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32" type type                                         \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                    \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                          \
+      : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[half]), \
+        "r"(b.words[half + 2]))
   UNROLL for (u32 half = 0; half < 2; ++half, d += 4) {
-    if constexpr (is_same<T, BF16>) MMA(".bf16");
-    else MMA(".f16");
+    if constexpr (is_same<T, BF16>)
+      MMA(".bf16");
+    else
+      MMA(".f16");
   }
 }

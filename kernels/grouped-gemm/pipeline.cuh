@@ -98,7 +98,8 @@ struct Mapped {
 template <Storage STORAGE, bool DEPTH_MAJOR = true>
 DEVICE Mapped mapped(const Operand& operand, const TensorMap& map, const Problem& problem) {
   Mapped result{&map};
-  if (STORAGE == Storage::Listed) result.map = operand.maps + u64(problem.group) * operand.maps_stride, result.map->acquire();
+  if (STORAGE == Storage::Listed)
+    result.map = operand.maps + u64(problem.group) * operand.maps_stride, result.map->acquire();
   if (STORAGE == Storage::Stacked) result.origin.slab = problem.group;
   if (STORAGE == Storage::Padded) result.origin.col = problem.padded_start;
   if (STORAGE == Storage::Packed && DEPTH_MAJOR) result.origin.row = problem.start;

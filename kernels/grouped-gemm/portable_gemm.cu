@@ -22,7 +22,8 @@ template <class T, bool DEPTH_MAJOR> class Panel {
       const u32 row = DEPTH_MAJOR ? line + box * BOX_ROWS + slot : depth + slot;
       const u32 col = (DEPTH_MAJOR ? depth : line + box * BOX_ROWS) + 8 * chunk;
       const u32 count = row < (DEPTH_MAJOR ? lines : depths) ? left_of(DEPTH_MAJOR ? depths : lines, col, 8) : 0;
-      fetch_eight(boxes[box].chunk(slot, chunk), count ? matrix.row(row) + u64(col) * sizeof(Bits<T>) : matrix.data, count);
+      fetch_eight(boxes[box].chunk(slot, chunk), count ? matrix.row(row) + u64(col) * sizeof(Bits<T>) : matrix.data,
+                  count);
     }
   }
 
@@ -42,7 +43,9 @@ template <class T, bool DEPTH_MAJOR> class Panel {
     } else {
       UNROLL for (u32 j = 0; j < 8; ++j) line.insert(j, j < count ? reinterpret_cast<const Bits<T>*>(source)[j] : 0);
     }
-    const auto pair = [&](u32 w) { return FP8 ? F16::encode({line[2 * w], line[2 * w + 1]}) : line.words[w % Line<T>::WORDS]; };
+    const auto pair = [&](u32 w) {
+      return FP8 ? F16::encode({line[2 * w], line[2 * w + 1]}) : line.words[w % Line<T>::WORDS];
+    };
     target = {pair(0), pair(1), pair(2), pair(3)};
   }
 
@@ -82,7 +85,8 @@ DEVICE bool find_tile(const Params& p, OutputTile& tile) {
   Found found;
   if (!cursor.seek(blockIdx.x, found)) return false;
   const Problem problem = reader.problem(found.index);
-  const TileIndex index = tile_in_bands(blockIdx.x - found.first_unit, ceil_div(problem.rows, TILE), ceil_div(problem.cols, TILE), p.band);
+  const TileIndex index =
+      tile_in_bands(blockIdx.x - found.first_unit, ceil_div(problem.rows, TILE), ceil_div(problem.cols, TILE), p.band);
   tile = {problem, index.row * TILE, min(problem.rows - index.row * TILE, TILE), index.col * TILE};
   return true;
 }

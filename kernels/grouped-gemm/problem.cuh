@@ -47,7 +47,7 @@ struct Operand {
   const TensorMap* maps;  // and their descriptors
   u32 list_stride, maps_stride;
   Scaling scaling;
-  Axis axis;              // the direction in which it was quantized
+  Axis axis;  // the direction in which it was quantized
 
   DEVICE const Side& listed(u32 group) const { return *reinterpret_cast<const Side*>(list + u64(group) * list_stride); }
 
@@ -65,7 +65,8 @@ struct Operand {
   template <Storage STORAGE> DEVICE ScaleView scales(const Problem& problem, u32 lines) const {
     const Scales& all = STORAGE == Storage::Listed ? listed(problem.group).scales : side.scales;
     const float* first = static_cast<const float*>(all.data);
-    if (scaling == Scaling::PerTensor) return {first && STORAGE != Storage::Listed ? first + problem.group : first, 0, 0, 0};
+    if (scaling == Scaling::PerTensor)
+      return {first && STORAGE != Storage::Listed ? first + problem.group : first, 0, 0, 0};
 
     const bool tiled = scaling == Scaling::Block128x128;
     u32 line = 0, step = 0;

@@ -47,7 +47,8 @@ DEVICE void load_scales(const Params& p, Shared& shared, u32 turn) {
     NO_UNROLL for (u32 step = 0; step < steps_of(tile); ++step, place.advance(), turn ^= 1) {
       if (turn) continue;
       float of_rows[TILE_ROWS / WARP], of_cols[C_LINE_SCALES ? TILE_COLS / WARP : 1];
-      UNROLL for (u32 i = 0; i < TILE_ROWS / WARP; ++i) of_rows[i] = r.at(tile.row + min(i * WARP + lane_id(), tile.rows - 1), depth_step(tile, step));
+      UNROLL for (u32 i = 0; i < TILE_ROWS / WARP; ++i) of_rows[i] =
+          r.at(tile.row + min(i * WARP + lane_id(), tile.rows - 1), depth_step(tile, step));
       UNROLL for (u32 i = 0; i < sizeof(of_cols) / sizeof(float); ++i) {
         of_cols[i] = c.at(min(tile.col + i * WARP + lane_id(), problem.cols - 1), depth_step(tile, step));
       }

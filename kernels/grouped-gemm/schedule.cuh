@@ -76,8 +76,11 @@ constexpr u32 MOST_STEPS = 1 << 13;
 template <class Take> DEVICE void deal_tiles(const Problem& problem, u32 most_in_band, Dealer& dealer, Take take) {
   const u32 runs = ceil_div(problem.rows, HEIGHT_STEP), tiles = ceil_div(problem.rows, TILE_ROWS);
   const u32 low = runs / tiles, low_tiles = tiles - runs % tiles;
-  const auto top = [&](u32 tile) { return min((tile * low + max(tile, low_tiles) - low_tiles) * HEIGHT_STEP, problem.rows); };
-  const u32 band = ceil_div(tiles, ceil_div(tiles, most_in_band)), columns = ceil_div(problem.cols, CLUSTER * TILE_COLS);
+  const auto top = [&](u32 tile) {
+    return min((tile * low + max(tile, low_tiles) - low_tiles) * HEIGHT_STEP, problem.rows);
+  };
+  const u32 band = ceil_div(tiles, ceil_div(tiles, most_in_band)),
+            columns = ceil_div(problem.cols, CLUSTER * TILE_COLS);
   const u32 steps = min(ceil_div(problem.depth, STEP_DEPTH), MOST_STEPS);
 
   NO_UNROLL for (u32 first = 0; first < tiles; first += band) {

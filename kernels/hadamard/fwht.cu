@@ -19,7 +19,7 @@ struct Params {
   Matrix x, out;
   const float* signs;  // for each column
   float scale;
-  u32 ahead;           // the blocks that run at once
+  u32 ahead;  // the blocks that run at once
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -29,7 +29,9 @@ constexpr u32 OUT_BIT = 3 + MIDDLE_BITS, IN_BIT = RUN_BITS > 11 ? OUT_BIT + 3 : 
 static_assert(SLAB % (ORDER << RUN_BITS) == 0 && SLAB % (LINES << IN_BIT) == 0 && (PASSES == 1 || RUN_BITS >= 3));
 
 // How many values the stages from `bit` up combine, when at most `count` of them are at hand.
-__device__ constexpr u32 span(u32 bit, u32 count) { return RUN_BITS <= bit ? 1 : RUN_BITS - bit < count ? 1 << (RUN_BITS - bit) : 1 << count; }
+__device__ constexpr u32 span(u32 bit, u32 count) {
+  return RUN_BITS <= bit ? 1 : RUN_BITS - bit < count ? 1 << (RUN_BITS - bit) : 1 << count;
+}
 
 // The first element of this thread's line `i`.
 template <u32 BIT> DEVICE u32 line_start(u32 i) {
@@ -59,8 +61,11 @@ class Exchange {
     // Where no carry crosses a field of `word`, a thread's addresses differ by constants.
     constexpr bool LINEAR = STRIDE >= LINE && (STRIDE >> OUT_BIT || (STRIDE * COUNT & STRIDE * COUNT - 1) == 0);
     NO_UNROLL for (u32 item = threadIdx.x; item < SLAB / PASSES / COUNT; item += THREADS) {
-      const u32 rank = PASSES == 1 ? item : item / 4 * LINE + item % 4, first = rank / STRIDE * STRIDE * COUNT + rank % STRIDE;
-      const auto at = [&](u32 i) -> float& { return LINEAR ? (words + word(first))[word(i * STRIDE)] : words[word(first + i * STRIDE)]; };
+      const u32 rank = PASSES == 1 ? item : item / 4 * LINE + item % 4,
+                first = rank / STRIDE * STRIDE * COUNT + rank % STRIDE;
+      const auto at = [&](u32 i) -> float& {
+        return LINEAR ? (words + word(first))[word(i * STRIDE)] : words[word(first + i * STRIDE)];
+      };
       float values[COUNT];
       UNROLL for (u32 i = 0; i < COUNT; ++i) values[i] = at(i);
       transform(values);
@@ -84,12 +89,14 @@ DEVICE void middle_rounds(Exchange& exchange, float (&v)[LINES * LINE]) {
       }
     };
     if (pass > 0) __syncthreads();
-    each_half_line([&](u32 i, u32 half, float* own) { exchange.half_line<IN_BIT>(i, half) = {own[0], own[1], own[2], own[3]}; });
+    each_half_line(
+        [&](u32 i, u32 half, float* own) { exchange.half_line<IN_BIT>(i, half) = {own[0], own[1], own[2], own[3]}; });
     __syncthreads();
     if constexpr (RUN_BITS > 3) {
       exchange.round<1 << MIDDLE_BITS, LINE>([](auto& values) { butterflies<1, span(3, MIDDLE_BITS)>(values); });
     }
-    if constexpr (ORDER > 1) exchange.round<ORDER, 1 << RUN_BITS>([](auto& values) { multiply_by_small_matrix(values); });
+    if constexpr (ORDER > 1)
+      exchange.round<ORDER, 1 << RUN_BITS>([](auto& values) { multiply_by_small_matrix(values); });
     each_half_line([&](u32 i, u32 half, float* own) {
       const float4 four = exchange.half_line<OUT_BIT>(i, half);
       own[0] = four.x, own[1] = four.y, own[2] = four.z, own[3] = four.w;
@@ -99,7 +106,8 @@ DEVICE void middle_rounds(Exchange& exchange, float (&v)[LINES * LINE]) {
 
 template <u32 BIT> DEVICE void apply_signs(const Params& p, const Slab& slab, float (&v)[LINES * LINE]) {
   UNROLL for (u32 i = 0; i < LINES; ++i) {
-    UNROLL for (u32 j = 0, col = slab.col_of(line_start<BIT>(i)); j < LINE; ++j, col = col + 1 < p.x.cols ? col + 1 : 0) {
+    UNROLL for (u32 j = 0, col = slab.col_of(line_start<BIT>(i)); j < LINE;
+                ++j, col = col + 1 < p.x.cols ? col + 1 : 0) {
       v[i * LINE + j] *= p.signs[col];
     }
   }

@@ -16,8 +16,8 @@ struct Params {
   Tiling tiling;
   Matrix x;
   Quantized out;
-  float* amax[2];    // by Axis, for each group; `out` gets a copy of those that are not its own
-  const u64* seed;   // and the offset after it
+  float* amax[2];   // by Axis, for each group; `out` gets a copy of those that are not its own
+  const u64* seed;  // and the offset after it
   const float* noop;
   u64 signs;
 };
@@ -61,14 +61,15 @@ DEVICE Patch<E2M1> quantize(const Params& p, const Tile& tile, const Patch<INPUT
   UNROLL for (u32 i = 0; i < PATCH; ++i) maxima[i] = larger(own[i], from_partner(own[i], PARTNER<AXIS>));
   if constexpr (SQUARE) {
     UNROLL for (u32 i = 1; i < PATCH; ++i) maxima[0] = larger(maxima[0], maxima[i]);
-    maxima[0] = larger(maxima[0], from_partner(maxima[0], PARTNER<AXIS == ROWS ? COLUMNS : ROWS>));
+    maxima[0] = larger(maxima[0], from_partner(maxima[0], PARTNER < AXIS == ROWS ? COLUMNS : ROWS >));
     UNROLL for (u32 i = 1; i < PATCH; ++i) maxima[i] = maxima[0];
   }
 
   // Both threads of a block have all its scales, and each leaves four of them.
   const u32 codes[2] = {shared.scales.codes(maxima), shared.scales.codes(maxima + 4)}, half = half_of_block<AXIS>();
   UNROLL for (u32 i = 0; i < 4; ++i) {
-    shared.codes[patch_across<AXIS>() * PATCH + 4 * half + i][patch_along<AXIS>() / 2] = (half ? codes[1] : codes[0]) >> 8 * i;
+    shared.codes[patch_across<AXIS>() * PATCH + 4 * half + i][patch_along<AXIS>() / 2] =
+        (half ? codes[1] : codes[0]) >> 8 * i;
   }
 
   Patch<E2M1> result;
@@ -134,7 +135,8 @@ template <Axis AXIS> DEVICE void complete(const Params& p) {
   const u64 worker = u64(blockIdx.x) * WARP + lane_id(), workers = u64(gridDim.x) * WARP;
   side.scales.zero_padding<SCALING>(AXIS, worker, workers);
   if (side.amax == p.amax[AXIS]) return;
-  NO_UNROLL for (u64 group = worker; group < p.tiling.groups.count; group += workers) side.amax[group] = p.amax[AXIS][group];
+  NO_UNROLL for (u64 group = worker; group < p.tiling.groups.count; group += workers) side.amax[group] =
+      p.amax[AXIS][group];
 }
 
 // This kernel is short of issue slots and registers. So one warp searches the groups for all, and the
@@ -159,7 +161,9 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void nvfp4_cast(const
   // Measuring runs backwards, so the cast after it starts on what is still in L2. A tensor with no tiles
   // still gets one block, to complete it.
   const u32 block = MEASURE ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const auto locate = [&] { return p.tiling.row_tiles && p.tiling.col_tiles ? p.tiling.locate<ROUTED>(p.tiling.index(block)) : Tile{}; };
+  const auto locate = [&] {
+    return p.tiling.row_tiles && p.tiling.col_tiles ? p.tiling.locate<ROUTED>(p.tiling.index(block)) : Tile{};
+  };
   const Tile& tile = located(locate);
 
   if (tile.rows > 0) {

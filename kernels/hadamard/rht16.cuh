@@ -18,7 +18,8 @@ template <Axis AXIS> constexpr u32 PARTNER = AXIS == ROWS ? 1 : PATCHES;
 template <Axis AXIS, class T> DEVICE Patch<F32> rht16(const Patch<T>& own, u32 signs) {
   Patch<T> other;
   UNROLL for (u32 i = 0; i < PATCH; ++i) {
-    UNROLL for (u32 w = 0; w < Line<T>::WORDS; ++w) other.lines[i].words[w] = from_partner(own.lines[i].words[w], PARTNER<AXIS>);
+    UNROLL for (u32 w = 0; w < Line<T>::WORDS; ++w) other.lines[i].words[w] =
+        from_partner(own.lines[i].words[w], PARTNER<AXIS>);
   }
   const bool upper = half_of_block<AXIS>();
   const u32 own_signs = upper ? ~signs >> PATCH : signs, other_signs = upper ? signs : signs >> PATCH;

@@ -15,7 +15,11 @@ constexpr u32 SLAB = THREADS * LINES * LINE;
 class Slab {
  public:
   DEVICE Slab(u32 index, u32 rows, u32 cols)
-      : start(u64(index) * SLAB), size(min(u64(rows) * cols - start, u64(SLAB))), cols(cols), row(start / cols), col(start % cols) {}
+      : start(u64(index) * SLAB),
+        size(min(u64(rows) * cols - start, u64(SLAB))),
+        cols(cols),
+        row(start / cols),
+        col(start % cols) {}
 
   // The column of the slab's element `index`.
   DEVICE u32 col_of(u32 index) const { return (col + index) % cols; }
@@ -45,7 +49,8 @@ class Slab {
   DEVICE void prefetch(const Matrix& x, u32 ahead) const {
     const u64 index = start + u64(ahead) * SLAB + threadIdx.x * (LINES * LINE);
     if (ACCESS != Access::Flat || index >= u64(x.rows) * cols) return;
-    UNROLL for (u32 byte = 0; byte < LINES * sizeof(Line<ELEMENT>); byte += 128) prefetch_to_l2(x.data + index * BYTES + byte);
+    UNROLL for (u32 byte = 0; byte < LINES * sizeof(Line<ELEMENT>); byte += 128)
+        prefetch_to_l2(x.data + index * BYTES + byte);
   }
 
  private:

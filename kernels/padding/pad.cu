@@ -72,7 +72,8 @@ DEVICE void resize_groups(const Params& p) {
   GroupReader reader(p.groups);
   auto cursor = padded_cursor(p, reader);
   Found group;
-  for (u32 row = chunk.first_row; row <= chunk.last_row && cursor.seek(row, group); row = group.first_unit + group.units) {
+  for (u32 row = chunk.first_row; row <= chunk.last_row && cursor.seek(row, group);
+       row = group.first_unit + group.units) {
     const Span span = reader.span(group.index);
     UNROLL for (u32 k = 0; k < WORDS; ++k) {
       const u32 within = chunk.row[k] - group.first_unit;

@@ -68,7 +68,8 @@ template <class A> DEVICE auto fused_values(const Params& p, const Matrix& x, co
     const auto a = load(x, same_col), dy = load(p.dy, same_col);
     return make_patch<F32>([&](u32 i, u32 j) { return dy(i, j) * A::at(a(i, j)).slope; });
   } else if constexpr (FUSION == Fusion::GatedForward) {
-    const auto a = load(x, same_col), b = load(x, [&](u32 j) { return same_col(j) == NONE ? NONE : same_col(j) + half; });
+    const auto a = load(x, same_col),
+               b = load(x, [&](u32 j) { return same_col(j) == NONE ? NONE : same_col(j) + half; });
     return make_patch<F32>([&](u32 i, u32 j) {
       const Gate gate = gate_at<A>(a(i, j), b(i, j), p.clamp);
       return gate.f.value * gate.g.value;

@@ -17,13 +17,13 @@ struct Params {
   Quantized out;
   const Matrix* x_list;
   const Quantized* out_list;
-  const i32* gather;     // the input row of each output row
-  const float* scale;    // for each group; null means 1
-  float* amax;           // for each group, or null
+  const i32* gather;   // the input row of each output row
+  const float* scale;  // for each group; null means 1
+  float* amax;         // for each group, or null
   const float* noop;
-  float* partial_sums;   // a row for each row of tiles
+  float* partial_sums;  // a row for each row of tiles
   ScaleRule rule;
   Clamp clamp;
-  u32 scale_is_amax;     // `scale` holds amaxes, to be put through the rule
+  u32 scale_is_amax;  // `scale` holds amaxes, to be put through the rule
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);

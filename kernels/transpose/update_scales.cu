@@ -3,7 +3,7 @@
 #include "common/tile_reduce.cuh"
 
 struct Params {
-  Matrix history;        // F32; row 0 is the newest amax, and row 1 the oldest
+  Matrix history;  // F32; row 0 is the newest amax, and row 1 the oldest
   float* scale;
   const float* reduced;  // amaxes from all ranks, or null
   float top;             // the format's largest value, less the margin
@@ -29,5 +29,6 @@ extern "C" __global__ __launch_bounds__(THREADS) void update_scales(const __grid
   }
   largest = block_amax(largest);
   const float amax = p.most_recent ? newest : largest;
-  if (threadIdx.x == 0 && amax > 0 && amax <= F32::LARGEST) p.scale[tensor] = fminf(__fdiv_rn(p.top, amax), F32::LARGEST);
+  if (threadIdx.x == 0 && amax > 0 && amax <= F32::LARGEST)
+    p.scale[tensor] = fminf(__fdiv_rn(p.top, amax), F32::LARGEST);
 }
