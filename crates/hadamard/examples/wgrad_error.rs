@@ -2,8 +2,8 @@
 //!
 //! `dw = dyᵀ x` sums over tokens. The transform is orthogonal, so applying it to the columns of both inputs
 //! leaves that sum alone. Without it, an outlier flushes the 15 values that share its scale to zero, and the
-//! gradient loses their signal. With it, that loss becomes noise, which averages out over the tokens. Where the
-//! inputs share no signal there is nothing to lose, and the noise makes the error larger.
+//! gradient loses their signal. With it, that loss becomes noise, which averages out over the tokens. So it pays
+//! while the lost signal outweighs the added noise: not for huge outliers, nor where the inputs share no signal.
 //!
 //! It uses the CPU references, which give the kernels' bytes, so it runs anywhere.
 

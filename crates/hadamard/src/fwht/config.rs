@@ -120,6 +120,6 @@ pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
         dtype: DType::WIDE,
         access: &accesses,
         signed: &flags,
-        inverse: &[false]
+        inverse: &flags
     }))
 }
