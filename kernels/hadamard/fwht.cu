@@ -29,7 +29,7 @@ constexpr u32 OUT_BIT = 3 + MIDDLE_BITS, IN_BIT = RUN_BITS > 11 ? OUT_BIT + 3 : 
 static_assert(SLAB % (ORDER << RUN_BITS) == 0 && SLAB % (LINES << IN_BIT) == 0 && (PASSES == 1 || RUN_BITS >= 3));
 
 // How many values the stages from `bit` up combine, when at most `count` of them are at hand.
-__device__ constexpr u32 span(u32 bit, u32 count) {
+__device__ constexpr u32 span(i32 bit, i32 count) {
   return RUN_BITS <= bit ? 1 : RUN_BITS - bit < count ? 1 << (RUN_BITS - bit) : 1 << count;
 }
 

@@ -48,9 +48,11 @@ class Slab {
   // Asks L2 for a share of the slab that comes `ahead` later, if the matrix is flat and has one.
   DEVICE void prefetch(const Matrix& x, u32 ahead) const {
     const u64 index = start + u64(ahead) * SLAB + threadIdx.x * (LINES * LINE);
-    if (ACCESS != Access::Flat || index >= u64(x.rows) * cols) return;
-    UNROLL for (u32 byte = 0; byte < LINES * sizeof(Line<ELEMENT>); byte += 128)
+    if (ACCESS == Access::Flat && index < u64(x.rows) * cols) {
+      UNROLL for (u32 byte = 0; byte < LINES * sizeof(Line<ELEMENT>); byte += 128) {
         prefetch_to_l2(x.data + index * BYTES + byte);
+      }
+    }
   }
 
  private:
