@@ -30,6 +30,8 @@ pub struct GroupedGemm<'a, 'list> {
     gelu: Option<Output<'a, 'list>>,
     dbias: Option<TensorMut<'a>>,
     config: Option<Config>,
+    #[cfg(feature = "cutlass")]
+    cutlass: Option<crate::cutlass::launch::Selected<'a>>,
 }
 
 impl<'a, 'list> GroupedGemm<'a, 'list> {
@@ -59,6 +61,8 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             gelu: None,
             dbias: None,
             config: None,
+            #[cfg(feature = "cutlass")]
+            cutlass: None,
         }
     }
 
@@ -94,6 +98,17 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
         Self { config: Some(config), ..self }
     }
 
+    /// Has CUTLASS compute the product. `workspace` has at least
+    /// [`cutlass_workspace_len`](crate::cutlass_workspace_len) bytes, at any address.
+    ///
+    /// It takes BF16 and F16 on `sm_90a` and `sm_100a`, with an F32 output for wgrad only, and no bias, GELU or config.
+    /// Every row must start at a multiple of 16 bytes, and the output must have a multiple of 8 columns. Anything
+    /// else is an error.
+    #[cfg(feature = "cutlass")]
+    pub fn cutlass(self, workspace: impl Into<fusewire_core::BufferMut<'a, u8>>) -> Self {
+        Self { cutlass: Some(crate::cutlass::launch::Selected(workspace.into())), ..self }
+    }
+
     /// Enqueues the product.
     pub fn run<'o, 'l: 'o>(self, stream: &CudaStream, out: impl Into<Output<'o, 'l>>) -> Result<()> {
         let out = out.into();
@@ -101,7 +116,7 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
         if extents.groups == 0 {
             return Ok(());
         }
-        self.launch(Call::new(stream)?, out, extents)
+        self.launch(stream, out, extents)
     }
 
     /// The name, role and FP8 direction of R and of C, and the role of the output.
@@ -174,7 +189,8 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
         Ok(extents)
     }
 
-    fn launch(self, mut call: Call<'a>, out: Output<'a, '_>, extents: Extents) -> Result<()> {
+    fn launch(self, stream: &'a CudaStream, out: Output<'a, '_>, extents: Extents) -> Result<()> {
+        let mut call = Call::new(stream)?;
         let (Extents { groups, rows, n, k }, device) = (extents, *call.device());
         if device.arch.capability() < 80 {
             return Err(Error::Unsupported(format!(
@@ -227,6 +243,17 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             .dbias
             .map(|dbias| ColumnSums::new(&mut call, dy, Shape::new(dtypes[0], groups, n), dbias, 0))
             .transpose()?;
+
+        #[cfg(feature = "cutlass")]
+        if let Some(cutlass) = self.cutlass {
+            crate::cutlass::launch::check(self.config, extents, whole_chunks)?;
+            let operands = [(r_role.0, r), (c_role.0, c), ("out", out)];
+            // SAFETY: the extents agree and have passed the check, and operands and groups are bound to the call.
+            return unsafe {
+                cutlass.launch(stream, &mut call, product, operands, params.groups)?;
+                dbias.map_or(Ok(()), |dbias| dbias.launch(&call))
+            };
+        }
 
         let aligned = r.aligned && c.aligned;
         // SAFETY: the extents of all operands agree, and the kernels clamp the groups to the buffers.

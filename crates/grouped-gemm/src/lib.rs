@@ -8,6 +8,7 @@
 //! | [`GroupedGemm::wgrad`] | `dw = dyᵀ x` | `dw` `[N, K]` |
 //!
 //! Sums are F32 and repeat bit for bit. There is no workspace, no transposed copy and no alignment rule.
+//! The `cutlass` feature adds CUTLASS as a second back end, which `GroupedGemm::cutlass` selects.
 //!
 //! ```no_run
 //! use fusewire_grouped_gemm::*;
@@ -22,12 +23,17 @@
 
 mod check;
 mod config;
+mod cutlass;
 mod gemm;
 mod operand;
 pub mod reference;
 mod variant;
 
 pub use config::{Backend, Config, Pass, Problem};
+#[doc(hidden)]
+pub use cutlass::instance::Instance as CutlassInstance;
+#[cfg(feature = "cutlass")]
+pub use cutlass::workspace::{cutlass_workspace, cutlass_workspace_len};
 pub use fusewire_core::types::*;
 pub use fusewire_core::{Device, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling};
 pub use gemm::GroupedGemm;
