@@ -21,14 +21,7 @@ fn median(mut values: Vec<f64>) -> f64 {
 /// For each kernel, the seconds that NVRTC takes for `sm_90a`, over variants that cover every pair of options. It
 /// needs no GPU.
 pub fn compile_times() -> Result<Vec<Value>> {
-    let units = [
-        fusewire_core::kernel::catalogue(Coverage::Pairs),
-        fusewire_padding::catalogue(Coverage::Pairs),
-        fusewire_transpose::catalogue(Coverage::Pairs),
-        fusewire_hadamard::catalogue(Coverage::Pairs),
-        fusewire_grouped_gemm::catalogue(Arch::HOPPER, Coverage::Pairs),
-    ]
-    .concat();
+    let units = fusewire_catalogue::units(Arch::HOPPER, Coverage::Pairs);
     let time = |unit: &Unit| -> Result<(&'static str, f64)> {
         let (nvrtc, start) = (Nvrtc::get()?, Instant::now());
         nvrtc.compile(unit, Arch::HOPPER)?;
@@ -58,8 +51,8 @@ fn host_time(stream: &Stream, mut call: impl FnMut() -> Result<()>) -> Result<f6
 /// An empty kernel with no parameters, launched straight through the driver.
 fn bare_launch(stream: &Stream) -> Result<f64> {
     let file = File { path: "bench/empty.cu", text: "extern \"C\" __global__ void empty() {}" };
-    let unit = Unit { source: Source { file, headers: &[] }, constants: Vec::new() };
-    let code = fusewire_core::jit::code(&unit, fusewire_core::Device::of(stream.context())?.arch)?;
+    let unit = Unit::new(Source { file, headers: &[] }, Vec::new());
+    let code = Nvrtc::get()?.compile(&unit, fusewire_core::Device::of(stream.context())?.arch)?.code;
     // SAFETY: the code is the compiler's whole output.
     let function = unsafe {
         result::module::get_function(result::module::load_data(code.as_ptr().cast())?, c"empty".into())?

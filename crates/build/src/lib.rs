@@ -19,6 +19,7 @@ mod includes;
 mod job;
 mod nvcc;
 mod process;
+mod store;
 mod usage;
 
 pub use cutlass::Cutlass;
@@ -27,6 +28,7 @@ pub use includes::Includes;
 pub use job::{Job, Output};
 pub use nvcc::{Compiled, Nvcc};
 pub use process::{default_jobs, in_parallel};
+pub use store::Store;
 pub use usage::Usage;
 
 /// The environment variables that this crate reads, for a build script's `rerun-if-env-changed`.

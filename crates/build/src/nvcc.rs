@@ -80,6 +80,12 @@ impl Nvcc {
         &self.version
     }
 
+    /// What, besides a job, decides the code that it makes.
+    pub(crate) fn identity(&self) -> String {
+        let added = ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"].map(variable);
+        format!("{} {:?} {added:?}", self.version, self.tool.args())
+    }
+
     /// Compiles `job` within its time budget.
     pub fn compile(&self, job: &Job) -> Result<Compiled> {
         let uses_cutlass = job.includes()?.cutlass;

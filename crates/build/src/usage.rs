@@ -2,7 +2,6 @@
 
 /// What the kernels of one compilation take from an SM. Each figure is that of the kernel that takes the most.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Usage {
     /// The registers of a thread.
     pub registers: u32,

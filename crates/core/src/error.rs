@@ -27,11 +27,8 @@ pub enum Error {
     /// The driver is there, but the GPU with this ordinal is not.
     #[error("there is no GPU {0}; check nvidia-smi and CUDA_VISIBLE_DEVICES")]
     NoGpu(usize),
-    /// The NVRTC library could not be loaded.
-    #[error(
-        "NVRTC could not be loaded ({0}); install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, \
-         and put libnvrtc on the library path or name the file in FUSEWIRE_NVRTC"
-    )]
+    /// A kernel was not built ahead of time, and the NVRTC library could not be loaded.
+    #[error("{0}")]
     NoCompiler(String),
     /// The compiler or the operation cannot serve this GPU.
     #[error("{0}")]

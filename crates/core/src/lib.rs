@@ -50,6 +50,7 @@ pub mod types {
     pub use crate::error::{Error, Result, Rule};
     pub use crate::groups::{Groups, padded_capacity};
     pub use crate::host::HostTensor;
+    pub use crate::jit::add_built_kernels;
     pub use crate::kernel::warm_up;
     pub use crate::list::List;
     pub use crate::owned::DeviceTensor;

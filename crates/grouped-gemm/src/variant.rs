@@ -72,6 +72,15 @@ impl Product {
         self.dtypes[2].bits() == 16 && !self.gelu && !self.accumulate
     }
 
+    /// BF16 or E4M3 in one buffer of groups, to BF16, with no epilogue.
+    fn is_default(&self) -> bool {
+        matches!(
+            self.dtypes,
+            [DType::BF16, DType::BF16, DType::BF16] | [DType::E4M3, DType::E4M3, DType::BF16]
+        ) && !self.storages.contains(&Storage::Listed)
+            && (self.bias, self.gelu, self.accumulate) == (None, false, false)
+    }
+
     fn constants(&self) -> Vec<(&'static str, String)> {
         let [r, c, out] = self.storages.map(|storage| format!("Storage::{storage:?}"));
         constants!(
@@ -125,6 +134,8 @@ impl Hopper {
 impl Kernel for Hopper {
     type Params = Params;
 
+    const TUNED: bool = true;
+
     fn program() -> &'static Program<Self> {
         static PROGRAM: Program<Hopper> = Program::new(embed!("grouped-gemm" / "hopper_gemm.cu"), HEADERS);
         &PROGRAM
@@ -139,6 +150,10 @@ impl Kernel for Hopper {
             EXIT_BOXES = exit_boxes
         );
         [self.product.constants(), own].concat()
+    }
+
+    fn is_default(&self) -> bool {
+        self.product.is_default()
     }
 
     fn block(&self) -> Block {
@@ -164,6 +179,10 @@ impl Kernel for Portable {
 
     fn constants(&self) -> Vec<(&'static str, String)> {
         [self.product.constants(), constants!(ALIGNED = self.aligned)].concat()
+    }
+
+    fn is_default(&self) -> bool {
+        self.product.is_default()
     }
 
     fn block(&self) -> Block {

@@ -116,6 +116,10 @@ impl Kernel for Config {
         )
     }
 
+    fn is_default(&self) -> bool {
+        self.dtype == DType::BF16
+    }
+
     fn block(&self) -> Block {
         Block::of(TILE_THREADS)
     }

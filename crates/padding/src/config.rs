@@ -37,6 +37,8 @@ pub(crate) struct Config {
 impl Kernel for Config {
     type Params = Params;
 
+    const TUNED: bool = true;
+
     fn program() -> &'static Program<Self> {
         static PROGRAM: Program<Config> = Program::new(embed!("padding" / "pad.cu"), &[]);
         &PROGRAM

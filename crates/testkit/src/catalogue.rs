@@ -1,5 +1,6 @@
 //! Compiling a family's kernels, which needs no GPU.
 
+use fusewire_build::Usage;
 use fusewire_core::jit::{Arch, Nvrtc, Unit};
 use fusewire_core::kernel::Coverage;
 use rayon::prelude::*;
@@ -10,8 +11,8 @@ pub fn is_full_run() -> bool {
 }
 
 /// Compiles variants that cover every pair of options for Hopper, and one of each source for the other
-/// architectures. None may draw a warning or serialise wgmma, and the `tuned` kernels may not spill.
-pub fn compile_catalogue(catalogue: impl Fn(Arch, Coverage) -> Vec<Unit>, tuned: &[&str]) {
+/// architectures. None may draw a warning or serialise wgmma, and tuned kernels may not spill.
+pub fn compile_catalogue(catalogue: impl Fn(Arch, Coverage) -> Vec<Unit>) {
     let nvrtc = Nvrtc::get().unwrap();
     let jobs = Arch::ALL.iter().flat_map(|&arch| {
         let coverage = match arch {
@@ -26,8 +27,7 @@ pub fn compile_catalogue(catalogue: impl Fn(Arch, Coverage) -> Vec<Unit>, tuned:
     let problem = |(arch, unit): &(Arch, Unit)| match nvrtc.compile(unit, *arch) {
         Err(error) => Some(format!("{arch}: {error}")),
         Ok(compiled) => {
-            let spills =
-                tuned.contains(&unit.source.entry()) && !compiled.log.contains(" 0 bytes spill stores");
+            let spills = unit.tuned && Usage::parse(&compiled.log).fault().is_some();
             let warns = ["warning", "Performance Loss"].iter().any(|note| compiled.log.contains(note));
             (spills || warns).then(|| format!("{arch}: {unit}\n{}", compiled.log))
         }

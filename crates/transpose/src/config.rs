@@ -94,6 +94,23 @@ impl Config {
         Self { output: DType::E4M3, rowwise: false, columnwise: false, dbias: false, ..self }
     }
 
+    /// Whether it is one of the BF16 casts of the default set, which go to E4M3 in both directions: every scaling and
+    /// source with nothing fused, every fusion of one tensor, and the fusions of an expert layer on groups.
+    fn is_default_cast(&self) -> bool {
+        const SILU: Option<Activation> = Some(Activation::Silu);
+        let (whole, per_tensor) = (self.source == Source::Equal, self.scaling == Scaling::PerTensor);
+        let of_experts = self.source == Source::Routed && (per_tensor || self.scaling == Scaling::Block1x128);
+        match self.fusion {
+            _ if !self.aligned => self.fusion == Fusion::None && whole && !self.dbias,
+            Fusion::None if !self.dbias => true,
+            Fusion::None | Fusion::Backward(Activation::Gelu) => {
+                whole && per_tensor || of_experts && self.dbias
+            }
+            Fusion::GatedForward(SILU) | Fusion::GatedBackward(SILU) if of_experts => !self.dbias,
+            _ => whole && per_tensor && !self.dbias,
+        }
+    }
+
     /// The blocks that the compiler must fit on one SM: as many as leave a thread the registers for its data.
     fn resident_blocks(&self) -> usize {
         const REGISTERS: usize = (64 << 10) / TILE_THREADS as usize;
@@ -146,6 +163,25 @@ impl Kernel for Config {
             ALIGNED = self.aligned,
             RESIDENT = self.resident_blocks(),
         )
+    }
+
+    fn is_default(&self) -> bool {
+        match (self.input, self.output, self.rowwise, self.columnwise) {
+            (DType::BF16 | DType::E4M3, ..) if self.fusion == Fusion::Move => true,
+            (DType::BF16, DType::E4M3, true, true) => self.is_default_cast(),
+            // One direction is all that one pass of a GEMM reads.
+            (DType::BF16, DType::E4M3, true, false) | (DType::BF16, DType::E4M3, false, true) => {
+                let feeds_gemm = matches!(self.scaling, Scaling::Block1x128 | Scaling::Block128x128);
+                let is_plain = self.fusion == Fusion::None && !self.dbias && self.aligned;
+                feeds_gemm && is_plain && matches!(self.source, Source::Equal | Source::Routed)
+            }
+            // The amax pass of a cast with current scaling.
+            (DType::BF16, DType::E4M3, false, false) => {
+                !self.dbias
+                    && [false, true].into_iter().any(|dbias| Self { dbias, ..*self }.is_default_cast())
+            }
+            _ => false,
+        }
     }
 
     fn block(&self) -> Block {

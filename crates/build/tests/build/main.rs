@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use fusewire_build::{Cutlass, Error, Includes, Job, Nvcc, Output, Usage, in_parallel};
+use fusewire_build::{Cutlass, Error, Includes, Job, Nvcc, Output, Store, Usage, in_parallel};
 use tempfile::TempDir;
 
 fn tree(files: &[(&str, &str)]) -> TempDir {
@@ -76,6 +76,39 @@ fn parallel_jobs_are_bounded_and_keep_their_order() {
 
 mod nvcc {
     use super::*;
+
+    #[test]
+    #[ignore = "needs nvcc"]
+    fn an_edited_header_rebuilds_just_the_kernels_that_use_it() {
+        let version = "#define CUTLASS_MAJOR 4\n#define CUTLASS_MINOR 8\n#define CUTLASS_PATCH 0\n";
+        let root = tree(&[
+            ("a.cu", "#include \"a.cuh\""),
+            ("a.cuh", ""),
+            ("b.cu", "#include <cutlass/version.h>"),
+            ("vendor/include/cutlass/version.h", version),
+        ]);
+        let (nvcc, cutlass) = (Nvcc::find().unwrap(), Cutlass::at(&root.path().join("vendor")).unwrap());
+        let job = |source| Job {
+            cutlass: Some(&cutlass),
+            ..Job::new(root.path(), source, "sm_80", Output::Module)
+        };
+        let (jobs, folder) = (["a.cu", "b.cu"].map(job), root.path().join("store"));
+        let store = || Store::new(&nvcc, &folder);
+        let kept = || jobs.each_ref().map(|job| store().find(job).unwrap().is_some());
+
+        let codes = jobs.each_ref().map(|job| store().compile(job).unwrap().code);
+        assert_eq!(store().find(&jobs[0]).unwrap().unwrap().code, codes[0]);
+        assert!(store().find(&Job { debug: true, ..job("a.cu") }).unwrap().is_none());
+        fs::write(root.path().join("a.cuh"), "// edited").unwrap();
+        assert_eq!(kept(), [false, true]);
+        fs::write(root.path().join("a.cuh"), "").unwrap();
+        fs::write(root.path().join("vendor/include/cutlass/new.h"), "").unwrap();
+        assert_eq!(kept(), [true, false]);
+        for entry in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()) {
+            fs::write(&entry, [fs::read(&entry).unwrap(), vec![0]].concat()).unwrap();
+        }
+        assert_eq!(kept(), [false, false]);
+    }
 
     #[test]
     #[ignore = "needs nvcc"]

@@ -48,6 +48,14 @@ impl Arch {
         }
     }
 
+    /// This architecture, then the older ones whose machine code its GPUs run, nearest first.
+    pub(super) fn stand_ins(self) -> impl Iterator<Item = Self> {
+        // NVIDIA does not promise that for Tegra, which sm_87 is.
+        let stands_in =
+            move |older: &Self| !self.ptx && self.capability != 87 && older.runs_on(self.capability);
+        [self].into_iter().chain((75..self.capability).rev().map(Self::sm).filter(stands_in))
+    }
+
     /// From Hopper on, machine code is built with the instructions that only its own generation has.
     fn is_specific(self) -> bool {
         !self.ptx && self.capability >= 90

@@ -4,13 +4,13 @@
 //! reader sees a whole file or none, and racing writers write the same thing. A file that fails its checksum
 //! is a miss and gets replaced.
 
+use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use sha2::{Digest, Sha256};
 
-use super::{Arch, Unit};
+use super::{Arch, Unit, path_in};
 
 /// The version of the disk cache's format. Each version has a folder of its own.
 pub const CACHE_FORMAT: u32 = 1;
@@ -19,16 +19,12 @@ pub(super) type Key = [u8; 32];
 
 /// Where compiled kernels are kept: under `FUSEWIRE_CACHE_DIR`, else under the user's cache folder.
 pub fn cache_dir() -> Option<PathBuf> {
-    let chosen = env::var_os("FUSEWIRE_CACHE_DIR").filter(|path| !path.is_empty()).map(PathBuf::from);
-    let root = chosen.or_else(|| Some(dirs::cache_dir()?.join("fusewire")))?;
+    let root = path_in("FUSEWIRE_CACHE_DIR").or_else(|| Some(dirs::cache_dir()?.join("fusewire")))?;
     Some(root.join(format!("v{CACHE_FORMAT}")))
 }
 
 pub(super) fn key(unit: &Unit, arch: Arch, (major, minor): (i32, i32)) -> Key {
-    let (compiler, options) = (format!("nvrtc {major}.{minor}"), unit.options(arch));
-    let files = [unit.source.file].into_iter().chain(unit.source.includes());
-    let fields = files.flat_map(|file| [file.path, file.text]).map(str::as_bytes);
-    hash(fields.chain(options.iter().chain([&compiler]).map(String::as_bytes)))
+    unit.key_with(arch, &format!("nvrtc {major}.{minor}"))
 }
 
 pub(super) fn read(folder: &Path, key: Key) -> Option<Vec<u8>> {
@@ -38,12 +34,17 @@ pub(super) fn read(folder: &Path, key: Key) -> Option<Vec<u8>> {
 }
 
 pub(super) fn write(folder: &Path, key: Key, code: &[u8]) -> io::Result<()> {
+    replace(&path(folder, key), &[&hash([&key, code]), code].concat())
+}
+
+/// Writes a file so that a reader sees all of it or what was there before. Its folder is made if need be.
+pub(super) fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;
-    // Opened like any other file, so that the umask decides who shares the cache.
+    // Opened like any other file, so that the umask decides who may read it.
     let mut file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
-    file.write_all(&hash([&key, code]))?;
-    file.write_all(code)?;
-    file.persist(path(folder, key))?;
+    file.write_all(bytes)?;
+    file.persist(path)?;
     Ok(())
 }
 
@@ -51,7 +52,7 @@ fn path(folder: &Path, key: Key) -> PathBuf {
     folder.join(key.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
 }
 
-fn hash<'a>(fields: impl IntoIterator<Item = &'a [u8]>) -> Key {
+pub(super) fn hash<'a>(fields: impl IntoIterator<Item = &'a [u8]>) -> Key {
     let mut hasher = Sha256::new();
     for field in fields {
         hasher.update((field.len() as u64).to_le_bytes());
@@ -74,7 +75,7 @@ mod tests {
     const B: File = file("t/b.cuh", "b");
 
     fn key_of(file: File, headers: &'static [File], value: &str, arch: u32, minor: i32) -> Key {
-        let unit = Unit { source: Source { file, headers }, constants: vec![("N", value.into())] };
+        let unit = Unit::new(Source { file, headers }, vec![("N", value.into())]);
         key(&unit, Arch::sm(arch), (13, minor))
     }
 
@@ -91,6 +92,12 @@ mod tests {
         ] {
             assert_ne!(base, other);
         }
+    }
+
+    #[test]
+    fn keys_of_this_format_never_change() {
+        let name = path(Path::new(""), key_of(KERNEL, &[A, B], "1", 90, 0));
+        assert_eq!(name, Path::new("2e01ef2f67bb80504063ed83798c024021cef3798b8f96edb7f1826f8b0d07af"));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::{env, ptr};
 
 use libloading::Library;
 
-use super::{Arch, Unit};
+use super::{Arch, Unit, path_in};
 use crate::registry::Registry;
 use crate::{Error, Result, Rule, driver_version};
 
@@ -37,7 +37,7 @@ macro_rules! call {
     ($library:expr, $name:expr, $($argument:expr => $type:ty),*) => {
         $library
             .get::<unsafe extern "C" fn($($type),*) -> c_int>($name)
-            .map_err(|_| Error::NoCompiler(format!("the library has no {}", $name)))?($($argument),*)
+            .map_err(|_| unusable(format!("the library has no {}", $name)))?($($argument),*)
     };
 }
 
@@ -50,7 +50,7 @@ impl Nvrtc {
             // SAFETY: NVIDIA's library is sound to load.
             let found =
                 paths.iter().find_map(|path| Some((unsafe { Library::new(path) }.ok()?, path.clone())));
-            let (library, path) = found.ok_or_else(|| Error::NoCompiler(format!("tried {paths:?}")))?;
+            let (library, path) = found.ok_or_else(|| unusable(format!("tried {paths:?}")))?;
             let (mut major, mut minor) = (0, 0);
             // SAFETY: the signature is that of nvrtc.h.
             unsafe { call!(library, "nvrtcVersion", &mut major => *mut c_int, &mut minor => *mut c_int) };
@@ -149,9 +149,16 @@ impl Nvrtc {
     }
 }
 
+fn unusable(reason: String) -> Error {
+    Error::NoCompiler(format!(
+        "NVRTC could not be loaded ({reason}); install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, \
+         and put libnvrtc on the library path or name the file in FUSEWIRE_NVRTC"
+    ))
+}
+
 fn candidates() -> Vec<PathBuf> {
-    if let Some(path) = env::var_os("FUSEWIRE_NVRTC").filter(|path| !path.is_empty()) {
-        return vec![path.into()];
+    if let Some(path) = path_in("FUSEWIRE_NVRTC") {
+        return vec![path];
     }
     // A driver cannot load the code of a later major version.
     let majors: &[u32] =

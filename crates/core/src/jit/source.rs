@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::Arch;
+use super::cache::{Key, hash};
 
 /// A CUDA file that is embedded in a crate.
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +60,11 @@ impl Source {
         name.trim_end_matches(".cu")
     }
 
+    /// Its folder under `kernels/`.
+    pub fn family(&self) -> &'static str {
+        self.file.path.split('/').next().unwrap_or_default()
+    }
+
     /// The headers that it includes, directly or not. An edit to any other leaves its cache key alone.
     pub fn includes(&self) -> Vec<File> {
         let mut found: Vec<File> = Vec::new();
@@ -85,15 +91,37 @@ pub struct Unit {
     pub source: Source,
     /// The macros that specialise it.
     pub constants: Vec<(&'static str, String)>,
+    /// Whether it is a fault for it to spill registers or serialise wgmma.
+    pub tuned: bool,
 }
 
 impl Unit {
-    /// The compiler's options.
+    /// The options of every kernel. With no contraction, an expression rounds the same way wherever it is fused.
+    pub const OPTIONS: [&str; 2] = ["--std=c++17", "--fmad=false"];
+
+    /// A unit that is not tuned.
+    pub fn new(source: Source, constants: Vec<(&'static str, String)>) -> Self {
+        Self { source, constants, tuned: false }
+    }
+
+    /// A hash of all that decides what its code does: source, headers, options, constants and architecture.
+    pub(super) fn key(&self, arch: Arch) -> Key {
+        self.key_with(arch, "")
+    }
+
+    /// A hash of that and of the `compiler`.
+    pub(super) fn key_with(&self, arch: Arch, compiler: &str) -> Key {
+        let (files, options) =
+            ([self.source.file].into_iter().chain(self.source.includes()), self.options(arch));
+        let fields = files.flat_map(|file| [file.path, file.text]).chain(options.iter().map(String::as_str));
+        hash(fields.chain([compiler]).map(str::as_bytes))
+    }
+
+    /// NVRTC's options.
     pub fn options(&self, arch: Arch) -> Vec<String> {
-        // With no contraction, an expression rounds the same way in every kernel that it is fused into.
-        let fixed = [format!("--gpu-architecture={arch}"), "--std=c++17".into(), "--fmad=false".into()];
-        fixed
+        [format!("--gpu-architecture={arch}")]
             .into_iter()
+            .chain(Self::OPTIONS.map(String::from))
             .chain(self.constants.iter().map(|(name, value)| format!("-D{name}={value}")))
             .collect()
     }

@@ -103,6 +103,10 @@ impl Kernel for Variant {
         )
     }
 
+    fn is_default(&self) -> bool {
+        self.input != DType::F16 && self.output != DType::F16
+    }
+
     fn block(&self) -> Block {
         Block::of(16 * STRIP)
     }

@@ -10,6 +10,8 @@ use crate::jit::Unit;
 pub enum Coverage {
     /// One for each source.
     Sources,
+    /// Those of the demo and of every operation in BF16: see [`Kernel::is_default`].
+    Default,
     /// Enough for every pair of constants' values that can occur together to do so.
     Pairs,
     /// Every one.
@@ -19,11 +21,12 @@ pub enum Coverage {
 impl Coverage {
     /// Thins out `all` the variants of one kernel. [`Sources`](Self::Sources) keeps the last.
     pub fn select<K: Kernel>(self, all: impl IntoIterator<Item = K>) -> Vec<Unit> {
-        let units = all.into_iter().map(|kernel| kernel.unit());
+        let (all, unit) = (all.into_iter(), |kernel: K| kernel.unit());
         match self {
-            Self::Sources => units.last().into_iter().collect(),
-            Self::Pairs => cover_pairs(units.collect()),
-            Self::Full => units.collect(),
+            Self::Sources => all.last().into_iter().map(unit).collect(),
+            Self::Default => all.filter(K::is_default).map(unit).collect(),
+            Self::Pairs => cover_pairs(all.map(unit).collect()),
+            Self::Full => all.map(unit).collect(),
         }
     }
 }

@@ -16,6 +16,9 @@ pub trait Kernel: Copy + Eq + 'static {
     /// The kernel's one parameter. The kernel asserts that its own struct has `PARAMS_BYTES`.
     type Params: NoUninit;
 
+    /// Whether a release build fails if it spills registers or serialises wgmma.
+    const TUNED: bool = false;
+
     /// The source, and the variants of it that are loaded.
     fn program() -> &'static Program<Self>;
 
@@ -24,6 +27,11 @@ pub trait Kernel: Copy + Eq + 'static {
 
     /// The shape of its blocks. The source sees it as `THREADS`, `SHARED_BYTES` and `CLUSTER`.
     fn block(&self) -> Block;
+
+    /// Whether `cargo xtask build-kernels` builds this variant when it is not told which.
+    fn is_default(&self) -> bool {
+        true
+    }
 
     /// What the compiler takes.
     fn unit(&self) -> Unit {
@@ -35,7 +43,7 @@ pub trait Kernel: Copy + Eq + 'static {
             CLUSTER = cluster,
             PARAMS_BYTES = size_of::<Self::Params>()
         ));
-        Unit { source: Self::program().source, constants }
+        Unit { source: Self::program().source, constants, tuned: Self::TUNED }
     }
 }
 

@@ -146,6 +146,13 @@ impl Kernel for Variant {
         )
     }
 
+    fn is_default(&self) -> bool {
+        // The demo checks its GEMMs against their inputs in F32.
+        let feeds_gemm = matches!(self.scaling, Scaling::Block1x128 | Scaling::Block128x128);
+        let has_output = self.output == DType::BF16 || self.output == DType::F32 && feeds_gemm;
+        has_output && self.input != DType::E5M2 && self.aligned && !self.as_stored
+    }
+
     fn block(&self) -> Block {
         Block::of(TILE_THREADS)
     }

@@ -1,28 +1,27 @@
-//! The compiler's caches live for a whole process, so most of these tests start this binary again as a child.
+//! NVRTC and the disk cache.
 
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::{env, fs, thread};
+use std::process::Child;
+use std::{fs, thread};
 
 use fusewire_core::jit::{self, Arch, File, Nvrtc, Source, Unit};
 use fusewire_core::{Error, Rule};
 use fusewire_testkit::compare::assert_refused;
 
-const ROLE: &str = "FUSEWIRE_TEST_CHILD";
+use crate::child::{is_child, log_of, start};
 
-fn unit(text: &'static str) -> Unit {
-    Unit {
-        source: Source { file: File { path: "test/probe.cu", text }, headers: &[] },
-        constants: vec![("VALUE", "7".into())],
-    }
+pub fn unit(text: &'static str) -> Unit {
+    Unit::new(
+        Source { file: File { path: "test/probe.cu", text }, headers: &[] },
+        vec![("VALUE", "7".into())],
+    )
 }
 
 /// In a child, 16 threads ask for one cold kernel, and this returns true.
 fn acted_as_child() -> bool {
-    if env::var_os(ROLE).is_none() {
+    if !is_child() {
         return false;
     }
-    tracing_subscriber::fmt().with_writer(std::io::stdout).init();
     let probe =
         unit("#include \"common/base.cuh\"\nextern \"C\" __global__ void probe(u32* out) { *out = VALUE; }");
     thread::scope(|scope| {
@@ -34,19 +33,6 @@ fn acted_as_child() -> bool {
         }
     });
     true
-}
-
-/// Starts the calling test again as a child.
-fn start(variable: &str, path: &Path) -> Child {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args([thread::current().name().unwrap(), "--exact", "--include-ignored", "--nocapture"]);
-    command.env(ROLE, "1").env(variable, path).stdout(Stdio::piped()).spawn().unwrap()
-}
-
-fn log_of(child: Child) -> String {
-    let output = child.wait_with_output().unwrap();
-    assert!(output.status.success());
-    String::from_utf8(output.stdout).unwrap()
 }
 
 fn compiles(child: Child) -> usize {
@@ -80,9 +66,9 @@ fn a_missing_nvrtc_is_an_error_that_names_the_fix() {
     if acted_as_child() {
         return;
     }
-    let log = log_of(start("FUSEWIRE_NVRTC", Path::new("/no such folder/libnvrtc.so")));
+    let log = log_of(start(&[("FUSEWIRE_NVRTC", Path::new("/no such folder/libnvrtc.so"))]));
     assert!(
-        log.contains("error: NVRTC could not be loaded") && log.contains("name the file in FUSEWIRE_NVRTC"),
+        log.contains("NVRTC could not be loaded") && log.contains("name the file in FUSEWIRE_NVRTC"),
         "{log}"
     );
 }
@@ -97,7 +83,7 @@ mod nvrtc {
             return;
         }
         let cache = tempfile::Builder::new().prefix("a cache with spaces").tempdir().unwrap();
-        let run = || compiles(start("FUSEWIRE_CACHE_DIR", cache.path()));
+        let run = || compiles(start(&[("FUSEWIRE_CACHE_DIR", cache.path())]));
         assert_eq!([run(), run()], [1, 0]);
 
         let [entry] = &entries(cache.path())[..] else { panic!("wanted one entry") };
@@ -116,10 +102,10 @@ mod nvrtc {
             return;
         }
         let cache = tempfile::tempdir().unwrap();
-        let children: Vec<_> = (0..8).map(|_| start("FUSEWIRE_CACHE_DIR", cache.path())).collect();
+        let children: Vec<_> = (0..8).map(|_| start(&[("FUSEWIRE_CACHE_DIR", cache.path())])).collect();
         assert!(children.into_iter().map(compiles).sum::<usize>() >= 1);
         assert_eq!(entries(cache.path()).len(), 1);
-        assert_eq!(compiles(start("FUSEWIRE_CACHE_DIR", cache.path())), 0);
+        assert_eq!(compiles(start(&[("FUSEWIRE_CACHE_DIR", cache.path())])), 0);
     }
 
     /// Permissions do not stop root, so the folder and the entry are blocked by things of the wrong kind.
@@ -130,12 +116,12 @@ mod nvrtc {
             return;
         }
         let (file, cache) = (tempfile::NamedTempFile::new().unwrap(), tempfile::tempdir().unwrap());
-        compiles(start("FUSEWIRE_CACHE_DIR", cache.path()));
+        compiles(start(&[("FUSEWIRE_CACHE_DIR", cache.path())]));
         let entry = entries(cache.path()).remove(0);
         fs::remove_file(&entry).unwrap();
         fs::create_dir(&entry).unwrap();
         for blocked in [file.path(), cache.path()] {
-            let log = log_of(start("FUSEWIRE_CACHE_DIR", blocked));
+            let log = log_of(start(&[("FUSEWIRE_CACHE_DIR", blocked)]));
             assert!(
                 log.contains("compiled") && log.contains("could not cache it") && !log.contains("error:"),
                 "{log}"
@@ -170,6 +156,6 @@ mod nvrtc {
     #[test]
     #[ignore = "needs NVRTC"]
     fn kernels_compile() {
-        fusewire_testkit::compile_catalogue(|_, coverage| fusewire_core::kernel::catalogue(coverage), &[]);
+        fusewire_testkit::compile_catalogue(|_, coverage| fusewire_core::kernel::catalogue(coverage));
     }
 }

@@ -1,5 +1,7 @@
-//! Number formats, descriptors and the JIT.
+//! Number formats, descriptors, the JIT and built kernels.
 
+mod built;
+mod child;
 mod descriptors;
 mod formats;
 mod jit;

@@ -79,6 +79,6 @@ mod nvrtc {
     #[test]
     #[ignore = "needs NVRTC"]
     fn kernels_compile_with_no_spills_and_no_serialised_wgmma() {
-        fusewire_testkit::compile_catalogue(fusewire_grouped_gemm::catalogue, &["hopper_gemm"]);
+        fusewire_testkit::compile_catalogue(fusewire_grouped_gemm::catalogue);
     }
 }

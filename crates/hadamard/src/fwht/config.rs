@@ -102,6 +102,13 @@ impl Kernel for Config {
         )
     }
 
+    /// The plain transform of contiguous BF16 rows, at the powers of two from 64.
+    fn is_default(&self) -> bool {
+        let size = self.factors.size();
+        let is_plain = self.access == Access::Flat && !self.signed && !self.inverse;
+        self.dtype == DType::BF16 && is_plain && size.is_power_of_two() && size >= 64
+    }
+
     fn block(&self) -> Block {
         // `Exchange` pads each 32 words with at most 4, and each plane with under 48.
         let words = self.slab() / self.passes() * 9 / 8 + 96;
@@ -110,9 +117,10 @@ impl Kernel for Config {
 }
 
 pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
-    // One size for each shape of the rounds, unless all are asked for.
+    // For the compile tests, one size for each shape of the rounds.
     let some = [2, 128, 2048, 16384, 32768, 12, 20, 640, 28672];
-    let sizes = (2..=super::MAX_SIZE).filter(|size| coverage == Coverage::Full || some.contains(size));
+    let takes_all = matches!(coverage, Coverage::Default | Coverage::Full);
+    let sizes = (2..=super::MAX_SIZE).filter(|size| takes_all || some.contains(size));
     let factors: Vec<Factors> = sizes.filter_map(|size| factors(size, None).ok()).collect();
     let (accesses, flags) = ([Access::Elements, Access::Lines, Access::Flat], [false, true]);
     coverage.select(variants!(Config {

@@ -81,6 +81,14 @@ impl Kernel for Config {
         )
     }
 
+    /// Aligned BF16, routed or not and with or without the RHT, with at most one other option.
+    fn is_default(&self) -> bool {
+        let options =
+            [self.directions != [true; 2], self.square, self.stochastic, self.scaling != Scaling::Nvfp4];
+        let chosen = options.into_iter().filter(|&chosen| chosen).count();
+        self.input == DType::BF16 && self.aligned && chosen <= 1
+    }
+
     fn block(&self) -> Block {
         Block::of(TILE_THREADS)
     }

@@ -58,6 +58,6 @@ mod nvrtc {
     #[test]
     #[ignore = "needs NVRTC"]
     fn kernels_compile() {
-        fusewire_testkit::compile_catalogue(|_, coverage| fusewire_padding::catalogue(coverage), &["pad"]);
+        fusewire_testkit::compile_catalogue(|_, coverage| fusewire_padding::catalogue(coverage));
     }
 }

@@ -9,6 +9,6 @@ mod nvrtc {
     #[test]
     #[ignore = "needs NVRTC"]
     fn kernels_compile() {
-        fusewire_testkit::compile_catalogue(|_, coverage| fusewire_transpose::catalogue(coverage), &[]);
+        fusewire_testkit::compile_catalogue(|_, coverage| fusewire_transpose::catalogue(coverage));
     }
 }
