@@ -23,9 +23,12 @@ pub struct Gemm {
     sizes: Vec<usize>,
     groups: Groups,
     config: Option<Config>,
+    /// The workspace, if CUTLASS is to multiply.
+    #[cfg(feature = "cutlass")]
+    cutlass: Option<cudarc::driver::CudaSlice<u8>>,
 }
 
-pub(super) fn build(stream: &Stream, workload: &Workload, portable: bool) -> Result<Box<dyn Job>> {
+pub(super) fn build(stream: &Stream, workload: &Workload, backend: &str) -> Result<Box<dyn Job>> {
     let (sizes, n, k) = (workload.sizes()?, workload.number("n")?, workload.number("k")?);
     let (rows, weight_rows) = (sizes.iter().sum(), sizes.len() * n);
     let (pass, inputs) = match workload.op.trim_end_matches("_fp8") {
@@ -34,7 +37,14 @@ pub(super) fn build(stream: &Stream, workload: &Workload, portable: bool) -> Res
         _ => (Pass::Wgrad, [normal(stream, rows, n)?, normal(stream, rows, k)?]),
     };
     let gemm = Gemm::new(stream, pass, inputs, sizes, workload.op.ends_with("_fp8"))?;
-    Ok(Box::new(Gemm { config: portable.then_some(Config::PORTABLE), ..gemm }))
+    Ok(Box::new(Gemm {
+        config: (backend == "fusewire-portable").then_some(Config::PORTABLE),
+        #[cfg(feature = "cutlass")]
+        cutlass: (backend == "fusewire-cutlass")
+            .then(|| cutlass_workspace(stream, sizes.len()))
+            .transpose()?,
+        ..gemm
+    }))
 }
 
 /// The parts of its inputs that a pass reads in FP8.
@@ -73,7 +83,17 @@ impl Gemm {
             Ok(out)
         };
         let quantized = if fp8 { Some([quantize(0)?, quantize(1)?]) } else { None };
-        Ok(Self { pass, inputs, quantized, out, sizes: sizes.to_vec(), groups, config: None })
+        Ok(Self {
+            pass,
+            inputs,
+            quantized,
+            out,
+            sizes: sizes.to_vec(),
+            groups,
+            config: None,
+            #[cfg(feature = "cutlass")]
+            cutlass: None,
+        })
     }
 
     /// The values that an FP8 input stands for.
@@ -149,6 +169,10 @@ impl Job for Gemm {
         };
         if let Some(config) = self.config {
             gemm = gemm.config(config);
+        }
+        #[cfg(feature = "cutlass")]
+        if let Some(workspace) = &mut self.cutlass {
+            gemm = gemm.cutlass(workspace);
         }
         gemm.groups(&self.groups).run(stream, self.out.view_mut())
     }

@@ -35,6 +35,9 @@ pub trait Job {
 pub fn backends(workload: &Workload) -> &'static [&'static str] {
     match workload.op.as_str() {
         "pad" | "unpad" if workload.is_routed() => &["fusewire", "fusewire-list"],
+        "fprop" | "dgrad" | "wgrad" if cfg!(feature = "cutlass") => {
+            &["fusewire", "fusewire-portable", "fusewire-cutlass"]
+        }
         _ if workload.is_gemm() => &["fusewire", "fusewire-portable"],
         _ => &["fusewire"],
     }
@@ -60,7 +63,7 @@ pub fn build(stream: &Stream, workload: &Workload, backend: &str) -> Result<Box<
         | "block_128x128"
         | "pad_then_block_1x128" => cast::build(stream, workload),
         "rht16_columns" | "rht16_amax" | "nvfp4_rht" | "fwht" => hadamard::build(stream, workload),
-        _ if workload.is_gemm() => gemm::build(stream, workload, backend == "fusewire-portable"),
+        _ if workload.is_gemm() => gemm::build(stream, workload, backend),
         op => bail!("Fusewire has no operation \"{op}\""),
     }
 }

@@ -10,11 +10,14 @@ use fusewire_testkit::*;
 use fusewire_transpose::{Activation, Cast};
 use rayon::prelude::*;
 
+use crate::library::Library;
+
 /// An input's type and, in FP8, its scaling.
 pub type Format = (DType, Option<Scaling>);
 
 #[derive(Clone, Debug)]
 pub struct Case {
+    pub library: Library,
     pub pass: Pass,
     pub formats: [Format; 2],
     pub output: DType,
@@ -51,6 +54,7 @@ struct Input {
 impl Case {
     pub fn new(pass: Pass, formats: [Format; 2], sizes: &[usize], n: usize, k: usize) -> Self {
         Self {
+            library: Library::Fusewire,
             pass,
             formats,
             output: if formats[0].1.is_some() { DType::BF16 } else { formats[0].0 },
@@ -70,6 +74,21 @@ impl Case {
 
     fn is_listed(&self, sides: Sides) -> bool {
         if sides == W { self.listed_weights } else { self.listed_tokens }
+    }
+
+    /// Whether its library promises to compute it. `sides` are those of the two inputs and the output.
+    fn is_supported(&self, sides: [Sides; 3]) -> bool {
+        let whole_chunks = |sides: Sides| self.groups.iter().all(|group| group[sides.1].is_multiple_of(8));
+        let aligned = |sides: Sides, placement: Placement| {
+            placement == Placement::Strided || placement == Placement::Dense && whole_chunks(sides)
+        };
+        let (input, scaling) = self.formats[0];
+        let suits_cutlass = scaling.is_none()
+            && (self.output == input || self.pass == Pass::Wgrad)
+            && !(self.gelu || self.bias && self.pass == Pass::Forward)
+            && whole_chunks(sides[2])
+            && (0..3).all(|i| aligned(sides[i], self.placements[i / 2]));
+        self.library == Library::Fusewire || suits_cutlass
     }
 
     fn sizes(&self) -> Vec<usize> {
@@ -162,7 +181,8 @@ impl Case {
         Input { plain: Vec::new(), values: self.split(sides, values.collect()), quantized }
     }
 
-    /// Runs it twice, and checks the results, the spare rows, the guards and the fault flag.
+    /// Runs it twice, and checks the results, the spare rows, the guards and the fault flag. If its library
+    /// does not support it, it must be refused with the output untouched.
     pub fn check(&self) {
         use Direction::{Columnwise, Rowwise};
         let stream = gpu();
@@ -191,6 +211,9 @@ impl Case {
         assert!(first == second, "the result does not repeat: {name}");
         assert_eq!(groups.take_fault(&stream).unwrap(), self.bad_offsets.is_some(), "{name}");
         let ([out, saved], dbias) = first;
+        if !self.is_supported(sides) {
+            return assert!(out[..before.len()] == before, "a refusal changed the output: {name}");
+        }
         for spare in [&out, &saved].into_iter().filter_map(|each| each.get(self.groups.len())) {
             compare::identical(spare, &poison(spare.shape())).in_case(format!("spare rows of {name}"));
         }
@@ -221,7 +244,7 @@ impl Case {
         let upload = |t: &HostTensor| Guarded::new(stream, t, self.placements[1]);
         let [mut out, mut saved] = [(); 2]
             .map(|()| self.stored(sides[2], self.output, before).iter().map(upload).collect::<Vec<_>>());
-        let mut bias = upload(bias);
+        let (mut bias, mut workspace) = (upload(bias), self.library.workspace(stream, self.groups.len()));
         {
             let plain = inputs
                 .each_ref()
@@ -261,8 +284,13 @@ impl Case {
             if let Some(config) = self.config {
                 gemm = gemm.config(config);
             }
-            gemm.accumulate(self.accumulate).run(stream, out).unwrap();
+            match workspace.select(gemm).accumulate(self.accumulate).run(stream, out) {
+                Err(Error::Invalid { .. }) if !self.is_supported(sides) => {}
+                Ok(()) if self.is_supported(sides) => {}
+                outcome => panic!("{outcome:?} from {self:?}"),
+            }
         }
+        workspace.check_guards();
         (
             [out, saved].map(|each| self.split(sides[2], each.iter().map(Guarded::download).collect())),
             bias.download(),

@@ -5,6 +5,20 @@ use rayon::prelude::*;
 
 use crate::PASSES;
 use crate::case::{Case, Format};
+use crate::library::{Library, on_every_library};
+
+on_every_library!(
+    every_routing,
+    few_rows_and_many,
+    odd_shapes_and_placements,
+    outputs_biases_gelu_and_accumulation,
+    f16_in_every_pass,
+    lists_and_groups_with_shapes_of_their_own,
+    nan_stays_in_its_group,
+    bad_offsets_are_clamped_and_flagged,
+    a_graph_follows_the_routing,
+    huge_tensors_are_right_to_the_last_row,
+);
 
 const BF16: [Format; 2] = [(DType::BF16, None); 2];
 const EDGES: &[usize] = &[1, 63, 64, 65, 0, 127, 129, 300];
@@ -16,41 +30,42 @@ fn fp8(pass: Pass) -> [Format; 2] {
     [(first, Some(Scaling::Block1x128)), (DType::E4M3, Some(second))]
 }
 
-/// Checks the cases that `make` gives for each pass, in BF16 and in FP8.
-fn in_every_pass<I: IntoIterator<Item = Case>>(make: impl Fn(Pass, [Format; 2]) -> I) {
+/// Checks the cases that `make` gives for each pass: in BF16 and, on Fusewire's kernels, in FP8.
+fn in_every_pass<I: IntoIterator<Item = Case>>(library: Library, make: impl Fn(Pass, [Format; 2]) -> I) {
+    let cases = PASSES.into_iter().flat_map(|pass| [make(pass, BF16), make(pass, fp8(pass))]).flatten();
     let cases: Vec<Case> =
-        PASSES.into_iter().flat_map(|pass| [make(pass, BF16), make(pass, fp8(pass))]).flatten().collect();
-    cases.par_iter().for_each(Case::check);
+        cases.filter(|case| library == Library::Fusewire || case.formats == BF16).collect();
+    cases.into_par_iter().for_each(|case| Case { library, ..case }.check());
 }
 
-fn takes_bias(case: &Case) -> bool {
-    case.pass == Pass::Forward || case.pass == Pass::Wgrad && case.formats[0].1.is_none()
+fn takes_bias(library: Library, case: &Case) -> bool {
+    match case.pass {
+        Pass::Forward => library == Library::Fusewire,
+        Pass::Dgrad => false,
+        Pass::Wgrad => case.formats[0].1.is_none(),
+    }
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn every_routing() {
-    in_every_pass(|pass, formats| {
+fn every_routing(library: Library) {
+    in_every_pass(library, |pass, formats| {
         cases::routings().into_iter().map(move |(rows, sizes)| {
             let (n, k) = if sizes.len() > 100 { (16, 32) } else { (256, 144) };
             let case = Case {
                 buffer: [rows - sizes.iter().sum::<usize>(), n, k],
                 ..Case::new(pass, formats, &sizes, n, k)
             };
-            Case { bias: pass == Pass::Wgrad && takes_bias(&case), ..case }
+            Case { bias: pass == Pass::Wgrad && takes_bias(library, &case), ..case }
         })
     });
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn few_rows_and_many() {
+fn few_rows_and_many(library: Library) {
     let split = |groups: usize, rows: usize| {
         (0..groups)
             .map(|g| rows * (g + 1).pow(2) / groups.pow(2) - rows * g.pow(2) / groups.pow(2))
             .collect::<Vec<_>>()
     };
-    in_every_pass(|pass, formats| {
+    in_every_pass(library, |pass, formats| {
         [(1, 127), (8, 15), (16, 10027)]
             .map(|(groups, rows)| Case::new(pass, formats, &split(groups, rows), 512, 128))
     });
@@ -61,7 +76,7 @@ fn few_rows_and_many() {
 fn every_config_at_every_tile_height() {
     let device = Device::of(gpu().context()).unwrap();
     let sizes: Vec<usize> = (0..16).map(|i| 16 * i + 9).chain([256, 257, 700]).collect();
-    in_every_pass(|pass, formats| {
+    in_every_pass(Library::Fusewire, |pass, formats| {
         let chosen = Config::choose(&Problem::new(pass, formats[0].0, 1, 1, 1, 1), &device);
         let overrides = [(64, 2, 7, 1), (128, 1, 2, 2), (192, 2, 3, 3), (256, 2, 4, 16)].map(|fields| {
             let mut config = chosen;
@@ -76,9 +91,7 @@ fn every_config_at_every_tile_height() {
     });
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn odd_shapes_and_placements() {
+fn odd_shapes_and_placements(library: Library) {
     use Placement::{Dense, Shifted, Strided};
     let shapes = [
         (0, 16, [Dense; 2]),
@@ -87,20 +100,20 @@ fn odd_shapes_and_placements() {
         (43, 1025, [Dense; 2]),
         (712, 200, [Strided; 2]),
         (131, 67, [Strided; 2]),
+        (136, 67, [Strided; 2]),
+        (131, 72, [Strided; 2]),
         (128, 256, [Shifted, Dense]),
         (128, 256, [Dense, Shifted]),
     ];
-    in_every_pass(|pass, formats| {
+    in_every_pass(library, |pass, formats| {
         shapes.map(|(n, k, placements)| Case { placements, ..Case::new(pass, formats, EDGES, n, k) })
     });
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn outputs_biases_gelu_and_accumulation() {
-    in_every_pass(|pass, formats| {
+fn outputs_biases_gelu_and_accumulation(library: Library) {
+    in_every_pass(library, |pass, formats| {
         let plain = Case { buffer: [9, 144, 80], ..Case::new(pass, formats, EDGES, 144, 80) };
-        let biased = Case { bias: takes_bias(&plain), ..plain.clone() };
+        let biased = Case { bias: takes_bias(library, &plain), ..plain.clone() };
         let mut cases =
             vec![Case { output: DType::F32, ..plain.clone() }, Case { accumulate: true, ..plain }];
         cases.push(Case { output: DType::F32, accumulate: true, ..biased.clone() });
@@ -115,15 +128,18 @@ fn outputs_biases_gelu_and_accumulation() {
     });
 }
 
+fn f16_in_every_pass(library: Library) {
+    let case = |pass| Case { library, ..Case::new(pass, [(DType::F16, None); 2], EDGES, 272, 400) };
+    let summed = Case { output: DType::F32, accumulate: true, ..case(Pass::Wgrad) };
+    PASSES.map(case).par_iter().chain([&summed]).for_each(Case::check);
+}
+
 #[test]
 #[ignore = "needs a GPU"]
-fn f16_and_the_other_fp8_scalings() {
+fn the_other_fp8_scalings() {
     use Scaling::{Block1x128, Block128x128, PerTensor};
     let pairs = [[PerTensor; 2], [Block1x128; 2], [Block128x128, Block1x128], [PerTensor, Block128x128]];
-    let formats = pairs
-        .map(|[r, c]| [(DType::E4M3, Some(r)), (DType::E5M2, Some(c))])
-        .into_iter()
-        .chain([[(DType::F16, None); 2]]);
+    let formats = pairs.map(|[r, c]| [(DType::E4M3, Some(r)), (DType::E5M2, Some(c))]).into_iter();
     let cases: Vec<_> = formats
         .flat_map(|formats| {
             PASSES.map(|pass| Case { output: DType::F16, ..Case::new(pass, formats, EDGES, 272, 400) })
@@ -132,12 +148,15 @@ fn f16_and_the_other_fp8_scalings() {
     cases.par_iter().for_each(Case::check);
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn lists_and_groups_with_shapes_of_their_own() {
-    in_every_pass(|pass, formats| {
+fn lists_and_groups_with_shapes_of_their_own(library: Library) {
+    in_every_pass(library, |pass, formats| {
         let case = Case { placements: [Placement::Strided; 2], ..Case::new(pass, formats, EDGES, 144, 272) };
-        let own = Case { listed_tokens: true, listed_weights: true, bias: takes_bias(&case), ..case.clone() };
+        let own = Case {
+            listed_tokens: true,
+            listed_weights: true,
+            bias: takes_bias(library, &case),
+            ..case.clone()
+        };
         let shapes =
             vec![[5, 16, 400], [0, 32, 32], [300, 144, 0], [129, 0, 8], [70, 136, 72], [257, 8, 264]];
         [
@@ -154,10 +173,8 @@ fn lists_and_groups_with_shapes_of_their_own() {
     });
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn nan_stays_in_its_group() {
-    in_every_pass(|pass, formats| {
+fn nan_stays_in_its_group(library: Library) {
+    in_every_pass(library, |pass, formats| {
         [1, 2].map(|group| Case {
             nan_group: Some(group),
             ..Case::new(pass, formats, &[70, 30, 130, 65], 144, 208)
@@ -165,10 +182,8 @@ fn nan_stays_in_its_group() {
     });
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn bad_offsets_are_clamped_and_flagged() {
-    in_every_pass(|pass, formats| {
+fn bad_offsets_are_clamped_and_flagged(library: Library) {
+    in_every_pass(library, |pass, formats| {
         cases::bad_offsets().into_iter().map(move |(offsets, sizes)| {
             let buffer = [cases::BAD_OFFSET_ROWS - sizes.iter().sum::<usize>(), 64, 64];
             Case { bad_offsets: Some(offsets), buffer, ..Case::new(pass, formats, &sizes, 64, 64) }
@@ -176,17 +191,19 @@ fn bad_offsets_are_clamped_and_flagged() {
     });
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn a_graph_follows_the_routing() {
+fn a_graph_follows_the_routing(library: Library) {
     let stream = gpu();
     let [x, weights] =
         [(256, 64), (2 * 96, 64)].map(|(rows, cols)| device_normal(&stream, rows, cols).unwrap());
     let [mut replayed, mut direct] =
         [(); 2].map(|()| Guarded::poisoned(&stream, Shape::new(DType::BF16, 256, 96), Placement::Dense));
     let mut groups = Groups::from_sizes(&stream, &[128, 128]).unwrap();
-    let run = |groups: &Groups, out: &mut Guarded| {
-        GroupedGemm::forward(x.view(), weights.view()).groups(groups).run(&stream, out.view_mut())
+    let mut workspace = library.workspace(&stream, 2);
+    let mut run = |groups: &Groups, out: &mut Guarded| {
+        workspace
+            .select(GroupedGemm::forward(x.view(), weights.view()))
+            .groups(groups)
+            .run(&stream, out.view_mut())
     };
     run(&groups, &mut direct).unwrap();
     let (graph, before) = (capture(&stream, || run(&groups, &mut replayed)).unwrap(), direct.download());
@@ -198,9 +215,7 @@ fn a_graph_follows_the_routing() {
     assert_ne!(direct.download(), before);
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn huge_tensors_are_right_to_the_last_row() {
+fn huge_tensors_are_right_to_the_last_row(library: Library) {
     let (stream, (rows, cols)) = (gpu(), cases::HUGE);
     let [x, weights] = [rows, 2 * cols].map(|rows| device_normal(&stream, rows, cols).unwrap());
     let groups = Groups::from_sizes(&stream, &[rows - 70, 70]).unwrap();
@@ -224,8 +239,11 @@ fn huge_tensors_are_right_to_the_last_row() {
         DeviceTensor::zeros(&stream, x.shape()).unwrap(),
         DeviceTensor::zeros(&stream, weights.shape()).unwrap(),
     );
-    GroupedGemm::forward(x.view(), weights.view()).groups(&groups).run(&stream, y.view_mut()).unwrap();
-    GroupedGemm::wgrad(y.view(), x.view()).groups(&groups).run(&stream, dw.view_mut()).unwrap();
+    let mut workspace = library.workspace(&stream, 2);
+    let mut run =
+        |gemm: GroupedGemm, out: TensorMut| workspace.select(gemm).groups(&groups).run(&stream, out).unwrap();
+    run(GroupedGemm::forward(x.view(), weights.view()), y.view_mut());
+    run(GroupedGemm::wgrad(y.view(), x.view()), dw.view_mut());
     let [x_end, y_end] = [&x, &y].map(|tensor| block(tensor, last.clone(), cols - 8..cols));
     check(
         block(&dw, corner.clone(), cols - 8..cols),

@@ -1,7 +1,10 @@
 //! Grouped GEMM: the reference, the choice of config, the kernels' variants, and the kernels against the reference.
 
 mod case;
+#[cfg(feature = "cutlass")]
+mod cutlass;
 mod gpu;
+mod library;
 
 use fusewire_core::jit::Arch;
 use fusewire_grouped_gemm::reference::Product;
