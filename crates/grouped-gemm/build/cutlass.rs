@@ -1,20 +1,22 @@
 //! Chooses the instances, compiles them and tells the crate which there are.
 
+use std::collections::BTreeSet;
 use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{env, fs};
 
-use fusewire_build::{Cutlass, Job, Nvcc, Output, VARIABLES, default_jobs, in_parallel};
+use fusewire_build::{Cutlass, Includes, Job, Nvcc, Output, Store, VARIABLES, default_jobs, in_parallel};
 
 use self::instance::Instance;
-use self::objects::Objects;
 
 #[path = "../src/cutlass/instance.rs"]
 mod instance;
-mod objects;
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+
+/// Links to `kernels/common` and `kernels/grouped-gemm`, which `cargo package` follows.
+const ROOT: &str = "include";
 
 pub fn build() -> Result<()> {
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("cargo has not set OUT_DIR")?);
@@ -37,32 +39,30 @@ fn watched(name: &str) -> Option<String> {
 }
 
 fn chosen() -> Result<Vec<Instance>> {
-    let instances =
-        narrowed(Instance::all(), "FUSEWIRE_CUTLASS_ARCH", "90a", Instance::arch, |arch, word| {
-            arch.trim_start_matches("sm_").trim_end_matches('a')
-                == word.trim_start_matches("sm_").trim_end_matches('a')
-        })?;
-    narrowed(instances, "FUSEWIRE_CUTLASS_ONLY", "", Instance::name, |name, word| {
-        format!("_{name}_").contains(&format!("_{word}_")) || word.is_empty()
-    })
+    let mut instances = Instance::all();
+    narrow(&mut instances, "FUSEWIRE_CUTLASS_ARCH", "90a", Instance::arch)?;
+    narrow(&mut instances, "FUSEWIRE_CUTLASS_ONLY", "bf16,f16", Instance::name)?;
+    Ok(instances)
 }
 
-/// Keeps the instances whose label matches a word of the list in `variable`. Every word must match one.
-fn narrowed(
-    mut instances: Vec<Instance>,
+/// Keeps the instances that a word of the list in `variable` matches. A word matches whole parts of a label, so
+/// `90a` matches `sm_90a`, and `f16` does not match `dgrad_bf16_bf16`.
+fn narrow(
+    instances: &mut Vec<Instance>,
     variable: &str,
     default: &str,
     label: fn(&Instance) -> String,
-    matches: fn(&str, &str) -> bool,
-) -> Result<Vec<Instance>> {
+) -> Result<()> {
     let list = watched(variable).unwrap_or(default.into()).to_lowercase();
-    let words: Vec<&str> = list.split(',').map(str::trim).collect();
-    let labels: std::collections::BTreeSet<String> = instances.iter().map(label).collect();
-    if let Some(word) = words.iter().find(|word| !labels.iter().any(|label| matches(label, word))) {
+    let words = || list.split(',').map(str::trim);
+    let matches =
+        |word: &str, instance: &Instance| format!("_{}_", label(instance)).contains(&format!("_{word}_"));
+    if let Some(word) = words().find(|word| !instances.iter().any(|instance| matches(word, instance))) {
+        let labels: BTreeSet<String> = instances.iter().map(label).collect();
         return Err(format!("{variable} has {word:?}, which matches none of {labels:?}").into());
     }
-    instances.retain(|instance| words.iter().any(|word| matches(&label(instance), word)));
-    Ok(instances)
+    instances.retain(|instance| words().any(|word| matches(word, instance)));
+    Ok(())
 }
 
 fn tools() -> Result<(Nvcc, Cutlass)> {
@@ -81,19 +81,36 @@ fn tools() -> Result<(Nvcc, Cutlass)> {
 
 fn compile_and_link(instances: &[Instance], out: &Path) -> Result<()> {
     let (nvcc, cutlass) = tools()?;
-    let objects = Objects::new(&nvcc, &cutlass, out)?;
-    // After one failure no more are started: the rest would take minutes to repeat it.
-    let failure = OnceLock::new();
-    let paths = in_parallel(instances, default_jobs(), |instance| {
-        let job = Job {
-            constants: instance.constants(),
-            cutlass: Some(&cutlass),
-            ..Job::new("include", Instance::SOURCE, &instance.arch(), Output::Object)
-        };
-        failure.get().is_none().then(|| objects.of(&job).map_err(|error| failure.set(error)).ok())?
-    });
-    if let Some(failure) = failure.into_inner() {
-        return Err(failure);
+    for input in Includes::of(ROOT.as_ref(), Instance::SOURCE.as_ref())?
+        .files
+        .into_iter()
+        .chain(cutlass.include_folders())
+    {
+        println!("cargo::rerun-if-changed={}", input.display());
     }
-    Ok(nvcc.link("fusewire_cutlass", &Vec::from_iter(paths.into_iter().flatten()))?)
+    // A build script may write only to its own folder, unless the user names one for profiles and checkouts to share.
+    let shared = env::var_os("FUSEWIRE_CACHE_DIR").filter(|folder| !folder.is_empty());
+    let store = Store::new(&nvcc, shared.map_or(out.into(), PathBuf::from).join("nvcc-v1"));
+    let object = |instance: &Instance| out.join(instance.entry()).with_extension("o");
+    let compile = |instance: &Instance| -> Result<()> {
+        let job = Job::new(ROOT, Instance::SOURCE, &instance.arch(), Output::Object);
+        let job = Job { constants: instance.constants(), cutlass: Some(&cutlass), ..job };
+        let compiled = store.compile(&job)?;
+        if let Some(fault) = compiled.usage.fault() {
+            println!("cargo::warning={job} will be slow: {fault}");
+        }
+        Ok(fs::write(object(instance), compiled.code)?)
+    };
+
+    // After one failure no more are started, as they would take minutes to repeat it.
+    let failure = OnceLock::new();
+    in_parallel(instances, default_jobs(), |instance| {
+        if failure.get().is_none()
+            && let Err(error) = compile(instance)
+        {
+            _ = failure.set(error);
+        }
+    });
+    failure.into_inner().map_or(Ok(()), Err)?;
+    Ok(nvcc.link("fusewire_cutlass", &Vec::from_iter(instances.iter().map(object)))?)
 }

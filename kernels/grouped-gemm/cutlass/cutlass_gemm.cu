@@ -11,16 +11,16 @@ struct Launch {
   u64 workspace;
   cudaStream_t stream;
   u32 multiprocessors;
-  u32 enqueue;  // or else the kernels are only loaded
 };
 static_assert(sizeof(Launch) == 200);
 
+// `load` and `launch` return null, or what went wrong.
 struct Entry {
   u64 (*workspace_bytes)(u32 groups, u32 multiprocessors);
-  // Returns null, or what went wrong.
+  const char* (*load)();
   const char* (*launch)(const Launch*);
 };
-static_assert(sizeof(Entry) == 16);
+static_assert(sizeof(Entry) == 24);
 
 namespace {
 
@@ -58,6 +58,13 @@ const char* failure(cutlass::Status status) {
   return status == cutlass::Status::kSuccess ? nullptr : cutlassGetStatusString(status);
 }
 
+// Asking for a kernel's attributes loads it.
+const char* load() {
+  cudaFuncAttributes attributes;
+  if (const char* error = failure(cudaFuncGetAttributes(&attributes, plan<Kernel>))) return error;
+  return failure(cudaFuncGetAttributes(&attributes, cutlass::device_kernel<Kernel>));
+}
+
 const char* launch(const Launch* call) {
   const Product& product = call->product;
   Arena arena{call->workspace};
@@ -65,15 +72,12 @@ const char* launch(const Launch* call) {
   workspace.arguments.epilogue.thread.alpha = 1;
   workspace.arguments.epilogue.thread.beta = product.accumulate;
 
-  // An earlier failure would be taken for this call's. Asking for a kernel's attributes loads it.
-  cudaGetLastError();
-  cudaFuncAttributes attributes;
-  if (const char* error = failure(cudaFuncGetAttributes(&attributes, plan<Kernel>))) return error;
   Gemm gemm;
-  if (const char* error = failure(gemm.initialize(workspace.arguments, workspace.descriptors, call->stream)))
-    return error;
-  if (!call->enqueue) return nullptr;
+  const cutlass::Status status = gemm.initialize(workspace.arguments, workspace.descriptors, call->stream);
+  if (const char* error = failure(status)) return error;
 
+  // The failure of an earlier call would be taken for this one's.
+  cudaGetLastError();
   plan<Kernel><<<call->multiprocessors, PLAN_WARPS * WARP, 0, call->stream>>>(product, workspace.table);
   if (const char* error = failure(cudaGetLastError())) return error;
   return failure(gemm.run(call->stream));
@@ -81,4 +85,4 @@ const char* launch(const Launch* call) {
 
 }  // namespace
 
-extern "C" const Entry ENTRY = {workspace_bytes, launch};
+extern "C" const Entry ENTRY = {workspace_bytes, load, launch};

@@ -1,7 +1,5 @@
 //! What CUTLASS can compute, and the call into it.
 
-use std::ffi::CStr;
-
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::jit::Arch;
 use fusewire_core::kernel::{Call, GroupsRecord, Matrix};
@@ -72,17 +70,11 @@ impl<'a> Selected<'a> {
             workspace: call.write_buffer("workspace", self.0, needed)?,
             stream: stream.cu_stream(),
             multiprocessors: device.multiprocessors as u32,
-            enqueue: 1,
         };
+        (entry.load)().result()?;
         // SAFETY: the call has made the context current, the workspace is large enough, the groups are clamped on
         // the device, and the caller vouches for the operands.
-        let failure = unsafe { (entry.launch)(&launch) };
-        if failure.is_null() {
-            return Ok(());
-        }
-        // SAFETY: the CUDA runtime's and CUTLASS's messages are static C strings.
-        let failure = unsafe { CStr::from_ptr(failure) }.to_string_lossy();
-        Err(Error::Unsupported(format!("CUTLASS could not be launched: {failure}")))
+        unsafe { (entry.launch)(&launch) }.result()
     }
 }
 

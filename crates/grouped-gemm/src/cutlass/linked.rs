@@ -1,6 +1,6 @@
 //! The instances that the build script has linked, and the structs that cross to them.
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 
 use fusewire_core::cudarc::driver::sys::CUstream;
 use fusewire_core::jit::Arch;
@@ -29,18 +29,33 @@ pub struct Launch {
     pub workspace: u64,
     pub stream: CUstream,
     pub multiprocessors: u32,
-    pub enqueue: u32,
 }
 
 /// `Entry` in `cutlass_gemm.cu`.
 #[repr(C)]
 pub struct Entry {
     pub workspace_bytes: extern "C" fn(groups: u32, multiprocessors: u32) -> u64,
-    /// Returns null, or a static message.
-    pub launch: unsafe extern "C" fn(&Launch) -> *const c_char,
+    /// Loads its kernels into the current context.
+    pub load: extern "C" fn() -> Outcome,
+    pub launch: unsafe extern "C" fn(&Launch) -> Outcome,
 }
 
-const _: () = assert!(size_of::<Launch>() == 200 && size_of::<Entry>() == 16);
+/// Null, or what went wrong.
+#[repr(transparent)]
+pub struct Outcome(*const c_char);
+
+impl Outcome {
+    pub fn result(self) -> Result<()> {
+        if self.0.is_null() {
+            return Ok(());
+        }
+        // SAFETY: only an entry makes one, from a static message of the CUDA runtime or of CUTLASS.
+        let message = unsafe { CStr::from_ptr(self.0) }.to_string_lossy();
+        Err(Error::Unsupported(format!("CUTLASS could not be launched: {message}")))
+    }
+}
+
+const _: () = assert!(size_of::<Launch>() == 200 && size_of::<Entry>() == 24);
 
 /// An instance that is part of this program.
 pub struct Linked {
