@@ -17,7 +17,8 @@ template <class T, bool DEPTH_MAJOR> class Panel {
  public:
   // Fills it from `line` and `depth` on. Past the problem's `lines` and `depths` it is zero.
   DEVICE void fetch(const Matrix& matrix, u32 line, u32 lines, u32 depth, u32 depths) {
-    _Pragma("unroll (ALIGNED ? 4 : 1)") for (u32 index = threadIdx.x; index < TILE * 8; index += THREADS) {
+    constexpr u32 UNROLLED = ALIGNED ? 4 : 1;  // nvcc expands no macro in a pragma
+    _Pragma("unroll UNROLLED") for (u32 index = threadIdx.x; index < TILE * 8; index += THREADS) {
       const u32 box = index / (BOX_ROWS * 8), slot = index / 8 % BOX_ROWS, chunk = index % 8;
       const u32 row = DEPTH_MAJOR ? line + box * BOX_ROWS + slot : depth + slot;
       const u32 col = (DEPTH_MAJOR ? depth : line + box * BOX_ROWS) + 8 * chunk;
