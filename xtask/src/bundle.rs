@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use xshell::{Shell, cmd};
 
-use crate::cargo;
+use crate::{cargo, toolkit};
 
 /// Marks a folder as a bundle, whose programs may be replaced.
 const PROGRAMS: &str = "fusewire-programs";
@@ -17,19 +17,24 @@ pub struct Arguments {
     /// The folder to write: new, empty, or an earlier bundle
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+    /// Includes the CUTLASS back end
+    #[arg(long)]
+    cutlass: bool,
 }
 
-pub fn run(shell: &Shell, Arguments { out }: &Arguments) -> Result<()> {
+pub fn run(shell: &Shell, Arguments { out, cutlass }: &Arguments) -> Result<()> {
     let out = std::path::absolute(out)?;
     let programs = out.join(PROGRAMS);
     let is_empty = !out.exists()
         || fs::read_dir(&out).with_context(|| format!("{} is no folder", out.display()))?.next().is_none();
     ensure!(is_empty || programs.is_dir(), "{} holds other files; name a new or empty folder", out.display());
 
-    let cargo = cargo();
+    let (cargo, features) = (cargo(), toolkit::cutlass_feature(shell, *cutlass)?);
+    // The tests of these two need nvcc and git, and no GPU.
+    let packages = ["--workspace", "--exclude", "xtask", "--exclude", "fusewire-build"];
     let build = cmd!(
         shell,
-        "{cargo} build --release --workspace --exclude xtask --bins --test * --message-format json-render-diagnostics"
+        "{cargo} build --release {packages...} {features...} --bins --test * --message-format json-render-diagnostics"
     );
     let messages = build.read()?;
     shell.remove_path(&programs)?;

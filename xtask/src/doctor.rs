@@ -1,16 +1,16 @@
 //! `cargo xtask doctor`
 
-use std::path::PathBuf;
-use std::{env, fs};
+use std::fs;
 
-use anyhow::{Context, Result};
-use fusewire_core::jit::{Arch, Nvrtc, cache_dir};
+use anyhow::{Context, Result, ensure};
+use fusewire_build::{Cutlass, Nvcc};
+use fusewire_core::jit::{Arch, Nvrtc, cache_dir, find_built, kernels_dir};
+use fusewire_core::kernel::Coverage;
 use fusewire_core::{Device, driver_version, open_gpu};
-use xshell::{Shell, cmd};
 
-use crate::toolkit;
+use crate::{root, toolkit};
 
-pub fn run(shell: &Shell) -> Result<()> {
+pub fn run() -> Result<()> {
     let report = |name: &str, finding: Result<String>| match finding {
         Ok(found) => println!("{name:8} ok       {found}"),
         Err(problem) => println!("{name:8} missing  {problem:#}"),
@@ -20,7 +20,7 @@ pub fn run(shell: &Shell) -> Result<()> {
     let nvrtc = nvrtc(arch);
     let verdict = match (arch, &nvrtc) {
         (None, _) => "The CPU references will run, and kernels can be compiled but not run.",
-        (_, Err(_)) => "No kernel will run until there is an NVRTC.",
+        (_, Err(_)) => "Only built kernels will run until there is an NVRTC.",
         (Some(Arch::HOPPER), _) => "Everything will run, with the kernels that are tuned for Hopper.",
         (Some(arch), _) if arch.capability() >= 80 => "Everything will run, with the portable grouped GEMM.",
         _ => "Everything but the grouped GEMM will run.",
@@ -28,8 +28,9 @@ pub fn run(shell: &Shell) -> Result<()> {
     report("driver", driver());
     report("GPU", gpu.map(|(description, _)| description));
     report("NVRTC", nvrtc);
-    report("nvcc", nvcc(shell));
-    report("CUTLASS", cutlass(shell));
+    report("nvcc", nvcc());
+    report("CUTLASS", cutlass());
+    report("built", built(arch.unwrap_or(Arch::HOPPER)));
     report("cache", cache());
     println!("\n{verdict}");
     Ok(())
@@ -47,8 +48,8 @@ fn gpu() -> Result<(String, Arch)> {
 }
 
 fn nvrtc(arch: Option<Arch>) -> Result<String> {
-    let nvrtc = match (Nvrtc::get(), toolkit::pinned_nvrtc()) {
-        (Err(_), Some(path)) if env::var_os("FUSEWIRE_NVRTC").is_none() => {
+    let nvrtc = match (Nvrtc::get(), toolkit::NVRTC.in_use()) {
+        (Err(_), Some(path)) => {
             return Ok(format!(
                 "{}, for cargo xtask; other programs need FUSEWIRE_NVRTC set to it",
                 path.display()
@@ -61,29 +62,27 @@ fn nvrtc(arch: Option<Arch>) -> Result<String> {
     Ok(format!("{major}.{minor}, {}", nvrtc.path().display()))
 }
 
-fn nvcc(shell: &Shell) -> Result<String> {
-    let version = |nvcc: PathBuf| {
-        let text = cmd!(shell, "{nvcc} --version").quiet().read().ok()?;
-        Some(format!("{}, {}", text.split("release ").nth(1)?.split(',').next()?, nvcc.display()))
-    };
-    let found = [Some("nvcc".into()), toolkit::pinned("bin/nvcc")].into_iter().flatten().find_map(version);
-    found.context("no kernel needs it; it comes with the CUDA toolkit")
+fn nvcc() -> Result<String> {
+    let nvcc = Nvcc::find().or_else(|missing| Nvcc::at(&toolkit::NVCC.in_use().ok_or(missing)?));
+    let nvcc = nvcc.context("only built kernels and CUTLASS need it, and cargo xtask installs one")?;
+    Ok(format!("{}, {}", nvcc.version(), nvcc.path().display()))
 }
 
-fn cutlass(shell: &Shell) -> Result<String> {
-    let folder = env::var_os("CUTLASS_DIR")
-        .map_or_else(|| shell.current_dir().join("third_party/cutlass"), PathBuf::from);
-    let header = fs::read_to_string(folder.join("include/cutlass/version.h")).ok();
-    let header = header
-        .context("no kernel needs it; set CUTLASS_DIR, or run `git submodule update --init --checkout`")?;
-    let number = |part: &str| {
-        header
-            .lines()
-            .find_map(|line| line.strip_prefix("#define CUTLASS_")?.strip_prefix(part))
-            .unwrap_or("?")
-            .trim()
-    };
-    Ok(format!("{}.{}.{}, {}", number("MAJOR"), number("MINOR"), number("PATCH"), folder.display()))
+fn cutlass() -> Result<String> {
+    let cutlass = Cutlass::find(&root().join(toolkit::SUBMODULE))
+        .or_else(|missing| Cutlass::at(&toolkit::CUTLASS.in_use().ok_or(missing)?))
+        .context("only the cutlass feature needs it, and cargo xtask installs an older one")?;
+    Ok(format!("{}, {}", cutlass.version(), cutlass.root().display()))
+}
+
+/// How much of the default set a program would find in the folder of built kernels.
+fn built(arch: Arch) -> Result<String> {
+    let fix = "for a machine with no NVRTC, run `cargo xtask build-kernels`";
+    let folder = kernels_dir().with_context(|| format!("{fix} and set FUSEWIRE_KERNELS_DIR"))?;
+    let units = fusewire_catalogue::units(arch, Coverage::Default);
+    let found = units.iter().filter(|unit| find_built(unit, arch).is_ok()).count();
+    ensure!(found > 0, "{} has no default kernel for {arch} from these sources; {fix}", folder.display());
+    Ok(format!("{}% of the default kernels for {arch} in {}", 100 * found / units.len(), folder.display()))
 }
 
 fn cache() -> Result<String> {

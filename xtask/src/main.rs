@@ -1,6 +1,9 @@
 //! The project's commands: `cargo xtask --help`.
 
+mod build_kernels;
+mod bump_cutlass;
 mod bundle;
+mod compile;
 mod demo;
 mod doctor;
 mod test;
@@ -20,6 +23,10 @@ enum Command {
     Demo,
     /// Runs all tests; those that need a GPU are skipped where there is none
     Test(test::Arguments),
+    /// Compiles kernels with nvcc, so that a program needs no NVRTC, and reports what they take
+    BuildKernels(build_kernels::Arguments),
+    /// Moves the pin of CUTLASS to a tag if all our sources build with it, or leaves everything as it was
+    BumpCutlass(bump_cutlass::Arguments),
     /// Reports the GPU, driver, compilers and cache, and the fix for what is missing
     Doctor,
     /// Writes the tests, the benchmark and the demo into a folder for a GPU host with no Rust
@@ -29,6 +36,12 @@ enum Command {
 /// The workspace's folder.
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+/// The folder for what is built or installed.
+fn target() -> PathBuf {
+    let chosen = std::env::var_os("CARGO_TARGET_DIR").and_then(|folder| std::path::absolute(folder).ok());
+    chosen.unwrap_or_else(|| root().join("target"))
 }
 
 /// The cargo that started this program.
@@ -42,7 +55,9 @@ fn main() -> Result<()> {
     match Command::parse() {
         Command::Demo => demo::run(&shell),
         Command::Test(arguments) => test::run(&shell, &arguments),
-        Command::Doctor => doctor::run(&shell),
+        Command::BuildKernels(arguments) => build_kernels::run(&shell, &arguments),
+        Command::BumpCutlass(arguments) => bump_cutlass::run(&shell, &arguments),
+        Command::Doctor => doctor::run(),
         Command::Bundle(arguments) => bundle::run(&shell, &arguments),
     }
 }

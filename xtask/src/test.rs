@@ -12,22 +12,27 @@ pub struct Arguments {
     /// Compiles every variant of every kernel for Hopper and runs every pairing of cast options, which takes hours
     #[arg(long)]
     full: bool,
+    /// Builds and tests the CUTLASS back end too
+    #[arg(long)]
+    cutlass: bool,
 }
 
-pub fn run(shell: &Shell, Arguments { filter, full }: &Arguments) -> Result<()> {
+pub fn run(shell: &Shell, Arguments { filter, full, cutlass }: &Arguments) -> Result<()> {
     toolkit::provide_nvrtc(shell)?;
+    toolkit::provide_nvcc(shell)?;
+    let features = toolkit::cutlass_feature(shell, *cutlass)?;
     if *full {
         shell.set_var("FUSEWIRE_TEST_FULL", "1");
     }
     let cargo = cargo();
-    let tests = || cmd!(shell, "{cargo} test --workspace --no-fail-fast -- {filter...}");
+    let tests = || cmd!(shell, "{cargo} test --workspace {features...} --no-fail-fast -- {filter...}");
     let Err(reason) = fusewire_core::open_gpu(0) else { return Ok(tests().arg("--include-ignored").run()?) };
 
-    // The first pass lists the GPU tests as ignored. The second runs those that are ignored only for NVRTC's sake.
-    tests().args(["--skip", "nvrtc::"]).run()?;
+    // The first pass lists the GPU tests as ignored. The second runs those that are ignored only for a compiler's sake.
+    let not_compiling = ["--skip", "nvrtc::", "--skip", "nvcc::"];
+    tests().args(not_compiling).run()?;
     tests().args(["--ignored", "--skip", "gpu::"]).run()?;
-    let listing =
-        tests().args(["--list", "--ignored", "--skip", "nvrtc::"]).quiet().ignore_stderr().read()?;
+    let listing = tests().args(["--list", "--ignored"]).args(not_compiling).quiet().ignore_stderr().read()?;
     let skipped = listing.lines().filter(|line| line.ends_with(": test")).count();
     println!("{skipped} GPU tests were skipped: {reason}");
     Ok(())

@@ -2,6 +2,7 @@
 
 use fusewire_core::jit::{Arch, Unit};
 use fusewire_core::kernel::Coverage;
+pub use fusewire_grouped_gemm::CutlassInstance;
 
 /// The variants that `arch` can have, family by family.
 pub fn units(arch: Arch, coverage: Coverage) -> Vec<Unit> {
@@ -13,4 +14,14 @@ pub fn units(arch: Arch, coverage: Coverage) -> Vec<Unit> {
         fusewire_grouped_gemm::catalogue(arch, coverage),
     ]
     .concat()
+}
+
+/// The instances of CUTLASS's kernel that `arch` can have. Only nvcc compiles them.
+pub fn cutlass_instances(arch: Arch, coverage: Coverage) -> Vec<CutlassInstance> {
+    let own = CutlassInstance::all().into_iter().filter(|instance| instance.arch() == arch.to_string());
+    match coverage {
+        Coverage::Sources => own.take(1).collect(),
+        Coverage::Default => own.filter(|instance| instance.output == "BF16").collect(),
+        Coverage::Pairs | Coverage::Full => own.collect(),
+    }
 }

@@ -1,8 +1,8 @@
 //! What Fusewire's tests and benchmarks share: guarded device buffers, seeded data, comparisons, the Transformer
 //! Engine fixture, and the inputs that are known to break kernels.
 //!
-//! Tests that need a GPU live in modules named `gpu`, and those that need only NVRTC in modules named `nvrtc`. Both
-//! are `#[ignore]`d, and `cargo xtask test` runs whichever the machine can.
+//! Tests that need a GPU live in modules named `gpu`, and those that need only a compiler in modules named `nvrtc` or
+//! `nvcc`. All are `#[ignore]`d, and `cargo xtask test` runs whichever the machine can.
 
 pub mod cases;
 mod catalogue;

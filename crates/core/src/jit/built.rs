@@ -38,7 +38,7 @@ pub fn kernels_dir() -> Option<PathBuf> {
 }
 
 /// The code of `unit` for `arch`, else for the nearest architecture that can stand in for it.
-pub(super) fn find(unit: &Unit, arch: Arch) -> Result<Vec<u8>, Miss> {
+pub fn find_built(unit: &Unit, arch: Arch) -> Result<Vec<u8>, Miss> {
     let (added, mut worst) = (ADDED.read().unwrap_or_else(PoisonError::into_inner), Miss::Absent);
     for arch in arch.stand_ins() {
         let in_folder = kernels_dir().into_iter().filter_map(|folder| read(&pack::path(&folder, arch)));

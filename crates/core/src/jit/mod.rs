@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 pub use arch::Arch;
-pub use built::{add_built_kernels, kernels_dir};
+pub use built::{add_built_kernels, find_built, kernels_dir};
 pub use cache::{CACHE_FORMAT, cache_dir};
 pub use nvrtc::{Compiled, Nvrtc};
 pub use pack::BUILT_FORMAT;
@@ -27,7 +27,7 @@ pub fn code(unit: &Unit, arch: Arch) -> Result<&'static [u8]> {
 
     let code = CODE.get_or_make(unit.key(arch), || {
         record::note(unit);
-        let miss = match built::find(unit, arch) {
+        let miss = match find_built(unit, arch) {
             Ok(code) => {
                 tracing::debug!("found {unit} for {arch} among the built kernels");
                 return Ok(code);

@@ -60,11 +60,6 @@ impl Source {
         name.trim_end_matches(".cu")
     }
 
-    /// Its folder under `kernels/`.
-    pub fn family(&self) -> &'static str {
-        self.file.path.split('/').next().unwrap_or_default()
-    }
-
     /// The headers that it includes, directly or not. An edit to any other leaves its cache key alone.
     pub fn includes(&self) -> Vec<File> {
         let mut found: Vec<File> = Vec::new();
