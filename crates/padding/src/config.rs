@@ -48,6 +48,11 @@ impl Kernel for Config {
         [vec![("MODE", format!("Mode::{:?}", self.mode))], self.chunking.constants()].concat()
     }
 
+    /// Rows in multiples of 16 bytes, of any type.
+    fn is_default(&self) -> bool {
+        Chunking::ALL.last() == Some(&self.chunking)
+    }
+
     fn block(&self) -> Block {
         Chunking::BLOCK
     }

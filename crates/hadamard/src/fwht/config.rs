@@ -102,11 +102,9 @@ impl Kernel for Config {
         )
     }
 
-    /// The plain transform of contiguous BF16 rows, at the powers of two from 64.
+    /// The plain transform of contiguous BF16 rows.
     fn is_default(&self) -> bool {
-        let size = self.factors.size();
-        let is_plain = self.access == Access::Flat && !self.signed && !self.inverse;
-        self.dtype == DType::BF16 && is_plain && size.is_power_of_two() && size >= 64
+        self.dtype == DType::BF16 && self.access == Access::Flat && !self.signed && !self.inverse
     }
 
     fn block(&self) -> Block {
@@ -117,10 +115,14 @@ impl Kernel for Config {
 }
 
 pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
-    // For the compile tests, one size for each shape of the rounds.
-    let some = [2, 128, 2048, 16384, 32768, 12, 20, 640, 28672];
-    let takes_all = matches!(coverage, Coverage::Default | Coverage::Full);
-    let sizes = (2..=super::MAX_SIZE).filter(|size| takes_all || some.contains(size));
+    let sizes = (2..=super::MAX_SIZE).filter(|size| match coverage {
+        // One size for each shape of the rounds.
+        Coverage::Sources | Coverage::Pairs => {
+            [2, 128, 2048, 16384, 32768, 12, 20, 640, 28672].contains(size)
+        }
+        Coverage::Default => size.is_power_of_two() && *size >= 64,
+        Coverage::Full => true,
+    });
     let factors: Vec<Factors> = sizes.filter_map(|size| factors(size, None).ok()).collect();
     let (accesses, flags) = ([Access::Elements, Access::Lines, Access::Flat], [false, true]);
     coverage.select(variants!(Config {
