@@ -44,7 +44,7 @@ impl Sandbox {
     fn command(&self, options: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_xtask"));
         command.args(["build-kernels", "--no-cutlass", "--out", "out"]).args(options.split_whitespace());
-        command.current_dir(self.0.path()).env("CARGO_TARGET_DIR", self.path("target"));
+        command.current_dir(self.0.path()).env("FUSEWIRE_CACHE_DIR", self.path("cache"));
         command.env("NVCC", self.path("nvcc")).env("CALLS", self.path("calls"));
         command
     }

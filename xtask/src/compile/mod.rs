@@ -31,8 +31,14 @@ pub struct Compiler {
 
 impl Compiler {
     pub fn new(shell: &Shell, Limits { jobs }: &Limits) -> Result<Self> {
-        let (nvcc, store) = (toolkit::provide_nvcc(shell)?, target().join("kernels/store"));
-        Ok(Self { nvcc, store, jobs: jobs.map_or_else(default_jobs, usize::from) })
+        // The `cutlass` feature's build script looks there too, so neither repeats the other's work.
+        let shared = std::env::var_os("FUSEWIRE_CACHE_DIR").filter(|folder| !folder.is_empty());
+        let store = shared.map_or_else(|| target().join("kernels"), PathBuf::from).join("nvcc-v1");
+        Ok(Self {
+            nvcc: toolkit::provide_nvcc(shell)?,
+            store,
+            jobs: jobs.map_or_else(default_jobs, usize::from),
+        })
     }
 
     /// What each job gives, in order. Only those that are not in the store are compiled, and after a failure no more
