@@ -54,6 +54,11 @@ impl<'a> Call<'a> {
         &self.device
     }
 
+    /// Whether [`warm_up`] has switched launches off, for an operation that launches by other means.
+    pub fn is_warming_up(&self) -> bool {
+        WARMING_UP.get()
+    }
+
     /// Binds an input.
     pub fn read(&mut self, argument: &'static str, tensor: Tensor<'a>) -> Result<Matrix> {
         let acquired = tensor.memory.acquire(argument, self.stream)?;

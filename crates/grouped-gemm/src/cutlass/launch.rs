@@ -72,6 +72,9 @@ impl<'a> Selected<'a> {
             multiprocessors: device.multiprocessors as u32,
         };
         (entry.load)().result()?;
+        if call.is_warming_up() {
+            return Ok(());
+        }
         // SAFETY: the call has made the context current, the workspace is large enough, the groups are clamped on
         // the device, and the caller vouches for the operands.
         unsafe { (entry.launch)(&launch) }.result()

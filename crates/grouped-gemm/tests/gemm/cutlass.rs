@@ -40,6 +40,22 @@ mod gpu {
 
     #[test]
     #[ignore = "needs a GPU"]
+    fn warming_up_touches_neither_the_output_nor_the_workspace() {
+        let (stream, shape) = (gpu(), Shape::new(DType::BF16, 2 * 32, 32));
+        let (x, groups) =
+            (device_normal(&stream, 10, 32).unwrap(), Groups::from_sizes(&stream, &[10, 0]).unwrap());
+        let mut dw = Guarded::poisoned(&stream, shape, Placement::Dense);
+        let mut workspace = cutlass_workspace(&stream, 2).unwrap();
+        let gemm = GroupedGemm::wgrad(x.view(), x.view()).groups(&groups).cutlass(&mut workspace);
+        warm_up(|| gemm.run(&stream, dw.view_mut())).unwrap();
+
+        let bytes = stream.clone_dtoh(&workspace).unwrap();
+        assert_eq!(dw.download(), poison(shape));
+        assert!(bytes.iter().all(|&byte| byte == 0));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
     fn what_it_cannot_do_is_refused_by_name() {
         use DType::{BF16, E4M3, F32};
         use Placement::{Dense, Shifted, Strided};
