@@ -21,8 +21,10 @@ DEVICE u32 cluster_rank() {
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 
-// A barrier among the threads of one warpgroup. Id 0 belongs to __syncthreads.
-DEVICE void sync_warpgroup(u32 id) { asm volatile("bar.sync %0, %1;" ::"r"(id + 1), "n"(WARPGROUP) : "memory"); }
+// A barrier among some warps. The hardware's first one belongs to __syncthreads.
+template <u32 COUNT> DEVICE void sync_threads(u32 id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id + 1), "n"(COUNT) : "memory");
+}
 
 template <u32 COUNT> DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -43,6 +45,11 @@ class Barrier {
 
   DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  // Arrives once this thread's asynchronous copies have landed.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   // Arrives at this barrier's twin in another block of the cluster.
@@ -162,10 +169,15 @@ template <u32 PENDING> DEVICE void await_store_sources() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
-// Stores four 8x8 matrices of 16-bit elements, each transposed. Lane l gives the address of row l % 8
-// of matrix l / 8.
-DEVICE void store_matrices_transposed(uint4& row, const u32* fragments) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(&row)),
-               "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3])
-               : "memory");
+// Stores four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool TRANSPOSE> DEVICE void store_matrices(uint4& row, const u32* fragments) {
+#define STORE_MATRICES(modifier)                                                          \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier                                   \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(&row)),         \
+               "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3]) \
+               : "memory")
+  if constexpr (TRANSPOSE)
+    STORE_MATRICES(".trans");
+  else
+    STORE_MATRICES("");
 }

@@ -18,4 +18,28 @@ template <class W> DEVICE void store(void* address, W word) {
   *static_cast<W*>(address) = word;
 }
 
+// `index * bytes` further on, in one multiply-add that the compiler does not take apart.
+template <class T> DEVICE const T* advanced(const T* first, u32 index, u32 bytes) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(index), "r"(bytes));
+  return first;
+}
+
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Asynchronous copies to shared memory, from sm_80 on. This one starts the first `bytes` of 16, and
+// fills the rest with zeros.
+DEVICE void copy_async(uint4& target, const void* source, u32 bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&target)), "l"(source), "r"(bytes)
+               : "memory");
+}
+
+// All 16 or none, which takes fewer instructions. With none, `source` may be anything.
+DEVICE void copy_async_or_zero(uint4& target, const void* source, bool copies) {
+  asm volatile("{ .reg .pred none; setp.eq.u32 none, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, none; }" ::"r"(
+                   shared_address(&target)),
+               "l"(source), "r"(u32(copies))
+               : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <u32 PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }

@@ -1,12 +1,13 @@
 // The epilogue that can do everything: bias, GELU, accumulation, any output type, any alignment.
 // Accumulators pass through shared memory in F32, so that global memory is accessed along rows.
-//
-// Both kernels put output columns on the tensor core's M side. Accumulator i of a thread is then
-// column lane / 4 + 8 * (bit 1 of i) of its warp's 16, and row 8 * (i / 4) + 2 * (lane % 4) + (bit 0 of i).
 #pragma once
 #include "common/activations.cuh"
 #include "common/formats.cuh"
 #include "grouped-gemm/problem.cuh"
+
+// Where a thread's `i`-th sum lies: among its warp's 16 lines of the tensor core's M side, and on the N side.
+DEVICE u32 m_line_of(u32 i) { return lane_id() / 4 + i / 2 % 2 * 8; }
+DEVICE u32 n_line_of(u32 i) { return i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
 
 struct NoBias;
 constexpr bool HAS_BIAS = !is_same<BIAS, NoBias>;
@@ -21,11 +22,14 @@ class Slice {
  public:
   static constexpr u32 HEIGHT = 32, WIDTH = 64;
 
-  // Takes a warp's 16 columns from `col`. Rows start at accumulator `first`.
-  template <u32 COUNT> DEVICE void put(const float (&sums)[COUNT], u32 first, u32 col) {
-    UNROLL for (u32 i = 0; i < HEIGHT / 2; ++i) {
-      at(i / 4 * 8 + lane_id() % 4 * 2 + i % 2, col + lane_id() / 4 + i / 2 % 2 * 8) = sums[first + i];
-    }
+  // Takes a warp's 16 columns from `col`, which were on the M side.
+  DEVICE void put_columns(const float* sums, u32 col) {
+    UNROLL for (u32 i = 0; i < HEIGHT / 2; ++i) at(n_line_of(i), col + m_line_of(i)) = sums[i];
+  }
+
+  // Takes a warp's 16 rows from `row`, which were on the M side.
+  DEVICE void put_rows(const float* sums, u32 row) {
+    UNROLL for (u32 i = 0; i < WIDTH / 2; ++i) at(row + m_line_of(i), n_line_of(i)) = sums[i];
   }
 
   // Finishes up to `rows` rows, as the output's from `row` and `first_col`.

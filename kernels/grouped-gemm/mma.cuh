@@ -1,15 +1,6 @@
-// The tensor core instructions and asynchronous copies of sm_80.
+// The tensor core instructions of sm_80.
 #pragma once
 #include "common/formats.cuh"
-
-// Starts copying the first `bytes` of 16, and fills the rest with zeros.
-DEVICE void copy_async(uint4& target, const void* source, u32 bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&target)), "l"(source), "r"(bytes)
-               : "memory");
-}
-
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <u32 PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // 16 lines by 16 of depth, as four 8x8 matrices: lines first, then depth.
 struct Fragment {

@@ -3,6 +3,7 @@
 // its way into shared memory.
 //
 // Constants: those of the problem and the epilogue; ALIGNED (rows of both operands start at 16 bytes).
+#include "common/line_io.cuh"
 #include "common/tiling.cuh"
 #include "grouped-gemm/epilogue.cuh"
 #include "grouped-gemm/mma.cuh"
@@ -13,16 +14,20 @@ constexpr u32 WARP_ROWS = 64, WARP_COLS = 32;
 static_assert(THREADS == TILE / WARP_ROWS * TILE / WARP_COLS * WARP);
 
 // One step of one operand: 128 lines by 64 of depth.
-template <class T, bool DEPTH_MAJOR> class Panel {
+template <class T, Storage STORAGE, bool DEPTH_MAJOR> class Panel {
  public:
   // Fills it from `line` and `depth` on. Past the problem's `lines` and `depths` it is zero.
-  DEVICE void fetch(const Matrix& matrix, u32 line, u32 lines, u32 depth, u32 depths) {
+  DEVICE void fetch(const Params& p, const Operand& operand, const Problem& problem, u32 line, u32 lines, u32 depth) {
+    const Matrix matrix = operand.matrix<STORAGE>(problem);
     constexpr u32 UNROLLED = ALIGNED ? 4 : 1;  // nvcc expands no macro in a pragma
     _Pragma("unroll UNROLLED") for (u32 index = threadIdx.x; index < TILE * 8; index += THREADS) {
       const u32 box = index / (BOX_ROWS * 8), slot = index / 8 % BOX_ROWS, chunk = index % 8;
-      const u32 row = DEPTH_MAJOR ? line + box * BOX_ROWS + slot : depth + slot;
+      u32 row = DEPTH_MAJOR ? line + box * BOX_ROWS + slot : depth + slot;
+      if (row >= (DEPTH_MAJOR ? lines : problem.depth)) row = NONE;
+      if (STORAGE == Storage::Gathered && row != NONE)
+        row = operand.checked(p.groups, operand.index(problem.start + row));
       const u32 col = (DEPTH_MAJOR ? depth : line + box * BOX_ROWS) + 8 * chunk;
-      const u32 count = row < (DEPTH_MAJOR ? lines : depths) ? left_of(DEPTH_MAJOR ? depths : lines, col, 8) : 0;
+      const u32 count = row != NONE ? left_of(DEPTH_MAJOR ? problem.depth : lines, col, 8) : 0;
       fetch_eight(boxes[box].chunk(slot, chunk), count ? matrix.row(row) + u64(col) * sizeof(Bits<T>) : matrix.data,
                   count);
     }
@@ -38,12 +43,7 @@ template <class T, bool DEPTH_MAJOR> class Panel {
  private:
   static DEVICE void fetch_eight(uint4& target, const u8* source, u32 count) {
     if (ALIGNED && !FP8) return copy_async(target, source, 2 * count);
-    Line<T> line{};
-    if (ALIGNED && count == 8) {
-      line = *reinterpret_cast<const Line<T>*>(source);
-    } else {
-      UNROLL for (u32 j = 0; j < 8; ++j) line.insert(j, j < count ? reinterpret_cast<const Bits<T>*>(source)[j] : 0);
-    }
+    const Line<T> line = ALIGNED && count == 8 ? load_line<T, true>(source, 0) : load_line<T, false>(source, 0, count);
     const auto pair = [&](u32 w) {
       return FP8 ? F16::encode({line[2 * w], line[2 * w + 1]}) : line.words[w % Line<T>::WORDS];
     };
@@ -55,8 +55,8 @@ template <class T, bool DEPTH_MAJOR> class Panel {
 
 union Shared {
   struct {
-    Panel<R_INPUT, R_DEPTH_MAJOR> r;
-    Panel<C_INPUT, C_DEPTH_MAJOR> c;
+    Panel<R_INPUT, R_STORAGE, R_DEPTH_MAJOR> r;
+    Panel<C_INPUT, C_STORAGE, C_DEPTH_MAJOR> c;
   } stages[STAGES];
   Slice slices[TILE / Slice::WIDTH][TILE / Slice::HEIGHT];
 };
@@ -98,8 +98,8 @@ DEVICE void add_scaled(const Params& p, const OutputTile& tile, u32 block, Sums&
   const ScaleView r = p.r.scales<R_STORAGE>(problem, problem.rows), c = p.c.scales<C_STORAGE>(problem, problem.cols);
   UNROLL for (u32 strip = 0; strip < WARP_COLS / 16; ++strip) {
     UNROLL for (u32 i = 0; i < WARP_ROWS / 2; ++i) {
-      const u32 row = tile.row + warp_row() + i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
-      const u32 col = tile.col + warp_col() + strip * 16 + lane_id() / 4 + i / 2 % 2 * 8;
+      const u32 row = tile.row + warp_row() + n_line_of(i);
+      const u32 col = tile.col + warp_col() + strip * 16 + m_line_of(i);
       const float scaled = part[strip][i] * c.at(min(col, problem.cols - 1), block);
       sums[strip][i] = fmaf(scaled, r.at(min(row, problem.rows - 1), block), sums[strip][i]);
       part[strip][i] = 0;
@@ -109,7 +109,6 @@ DEVICE void add_scaled(const Params& p, const OutputTile& tile, u32 block, Sums&
 
 DEVICE void multiply(const Params& p, Shared& shared, const OutputTile& tile, Sums& sums) {
   const Problem& problem = tile.problem;
-  const Matrix r = p.r.matrix<R_STORAGE>(problem), c = p.c.matrix<C_STORAGE>(problem);
   const i32 steps = ceil_div(problem.depth, STEP_DEPTH);
   Sums part = {};
   Sums& into = FP8 ? part : sums;
@@ -118,8 +117,8 @@ DEVICE void multiply(const Params& p, Shared& shared, const OutputTile& tile, Su
     await_copies<STAGES - 2>();
     __syncthreads();
     if (const i32 ahead = step + STAGES - 1; ahead < steps) {
-      shared.stages[ahead % STAGES].r.fetch(r, tile.row, problem.rows, ahead * STEP_DEPTH, problem.depth);
-      shared.stages[ahead % STAGES].c.fetch(c, tile.col, problem.cols, ahead * STEP_DEPTH, problem.depth);
+      shared.stages[ahead % STAGES].r.fetch(p, p.r, problem, tile.row, problem.rows, ahead * STEP_DEPTH);
+      shared.stages[ahead % STAGES].c.fetch(p, p.c, problem, tile.col, problem.cols, ahead * STEP_DEPTH);
     }
     commit_copies();
     if (step < 0 || warp_row() >= tile.rows) continue;
@@ -150,7 +149,8 @@ extern "C" __global__ __launch_bounds__(THREADS, FP8 ? 1 : 2) void portable_gemm
   auto& slices = shared.slices[threadIdx.x / WARPGROUP];
   UNROLL for (u32 row = 0; row < WARP_ROWS; row += Slice::HEIGHT) {
     UNROLL for (u32 strip = 0; strip < 2; ++strip) {
-      slices[(warp_row() + row) / Slice::HEIGHT].put(sums[strip], row / 2, warp_col() % Slice::WIDTH + 16 * strip);
+      slices[(warp_row() + row) / Slice::HEIGHT].put_columns(sums[strip] + row / 2,
+                                                             warp_col() % Slice::WIDTH + 16 * strip);
     }
   }
   __syncthreads();

@@ -12,15 +12,17 @@
 #include "common/groups.cuh"
 #include "common/hopper.cuh"
 #include "common/scales.cuh"
+#include "grouped-gemm/swiglu.cuh"
 
 enum class Pass { Forward, Dgrad, Wgrad };
 
 // How the groups' matrices are kept.
 enum class Storage {
-  Packed,   // as row ranges of one buffer
-  Padded,   // as column ranges of one buffer, which start at multiples of 128
-  Stacked,  // all of one shape, a fixed distance apart
-  Listed,   // each on its own
+  Packed,    // as row ranges of one buffer
+  Padded,    // as column ranges of one buffer, which start at multiples of 128
+  Stacked,   // all of one shape, a fixed distance apart
+  Listed,    // each on its own
+  Gathered,  // as if Packed, but each row has an index into the buffer
 };
 
 // The extents of one group's product.
@@ -35,25 +37,33 @@ struct ScaleView {
   const float* first;
   u32 line_shift, line_stride, step_stride;
 
-  DEVICE float at(u32 line, u32 step) const {
-    return first ? first[u64(line >> line_shift) * line_stride + u64(step) * step_stride] : 1;
-  }
+  // A stride above 1 goes with one scale for 128 x 128 codes, so this cannot overflow.
+  DEVICE u32 offset_of(u32 line) const { return (line >> line_shift) * line_stride; }
+  DEVICE float at(u32 line, u32 step) const { return first ? first[offset_of(line) + u64(step) * step_stride] : 1; }
 };
 
 struct Operand {
   Side side;              // the whole buffer; where Stacked, the first matrix and all the scales
   u64 slab;               // bytes from one Stacked matrix to the next
-  const u8* list;         // the Listed matrices, each followed by its scales if it has any
-  const TensorMap* maps;  // and their descriptors
+  const u8* list;         // the Listed matrices, each followed by its scales if it has any; or the indices
+  const TensorMap* maps;  // the descriptors of the Listed matrices
   u32 list_stride, maps_stride;
   Scaling scaling;
   Axis axis;  // the direction in which it was quantized
 
   DEVICE const Side& listed(u32 group) const { return *reinterpret_cast<const Side*>(list + u64(group) * list_stride); }
 
+  // Where a Gathered row lies in the buffer. An index outside it is a fault, and stands for zeros.
+  DEVICE u32 index(u32 row) const { return reinterpret_cast<const u32*>(list)[row]; }
+  DEVICE u32 checked(const Groups& groups, u32 index) const {
+    if (index >= side.data.rows) groups.raise_fault();
+    return index < side.data.rows ? index : NONE;
+  }
+
   // A group's matrix. Only its address and pitch are meant; the problem has its extents.
   template <Storage STORAGE> DEVICE Matrix matrix(const Problem& problem) const {
     if constexpr (STORAGE == Storage::Listed) return listed(problem.group).data;
+    if constexpr (STORAGE == Storage::Gathered) return side.data;
     Matrix matrix = side.data;
     matrix.data += STORAGE == Storage::Packed   ? problem.start * matrix.pitch
                    : STORAGE == Storage::Padded ? problem.padded_start
@@ -84,16 +94,19 @@ struct Params {
   Operand r, c, out;
   Operand saved;  // what enters the GELU
   Matrix bias;    // a row for each group
+  Swiglu swiglu;  // `out` is then where the product goes, if anywhere
   Groups groups;  // where the tokens are Listed, only their count
   u32 n, k;       // where they are not
   u32 band;       // rows of tiles that are walked together
-  u32 unused[17];
+  u32 unused[29];
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
 constexpr bool FP8 = R_INPUT::BITS == 8;
 // Tensor cores take FP8 only with its depth along memory, so the cast writes it that way.
 constexpr bool R_DEPTH_MAJOR = FP8 || PASS != Pass::Wgrad, C_DEPTH_MAJOR = FP8 || PASS == Pass::Forward;
+
+constexpr bool R_GATHERED = R_STORAGE == Storage::Gathered, C_GATHERED = C_STORAGE == Storage::Gathered;
 
 // Reads the problems in order, one in each lane of a warp.
 class ProblemReader {

@@ -7,8 +7,11 @@
 #include "grouped-gemm/problem.cuh"
 
 constexpr u32 TILE_COLS = 128;
+// A thread's sums lie in two lines of wgmma's M side and in a quarter of all lines of its N side. Rows
+// go on the N side, which steps by 16, except where fetching a scale for each would hold FP8 back.
+constexpr bool ROWS_ON_M = FP8 && TILE_ROWS == 256;
 // Only token counts are ragged enough to be worth a loop for every 16 rows.
-constexpr u32 HEIGHT_STEP = PASS == Pass::Wgrad ? BOX_ROWS : 16;
+constexpr u32 HEIGHT_STEP = PASS == Pass::Wgrad || ROWS_ON_M ? BOX_ROWS : 16;
 constexpr u32 STEP_DEPTH = BOX_BYTES * 8 / R_INPUT::BITS;
 
 // The work of every cluster, spread over the lanes of a warp.

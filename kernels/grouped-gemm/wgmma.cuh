@@ -2,20 +2,22 @@
 // both operands in shared memory and the sums in the registers of four warps.
 #pragma once
 #include "common/formats.cuh"
-#include "common/hopper.cuh"
+#include "grouped-gemm/schedule.cuh"
 
 // Names a matrix in shared memory that is made of swizzled boxes.
 template <bool DEPTH_MAJOR> class Descriptor {
  public:
-  // Eight rows of a box take 1024 bytes. Where lines run along memory, each 64 of them have their own box.
-  DEVICE explicit Descriptor(const void* first)
-      : bits(shared_address(first) % 0x40000 / 16 | u64(sizeof(Box) / 16) << 16 | u64(1024 / 16) << 32 | u64(1) << 62) {}
+  DEVICE explicit Descriptor(const Box* first) : low(shared_address(first) % 0x40000 / 16 | NEXT_BOX) {}
 
-  // The part for the `step`-th instruction along the depth, from `line` on.
-  DEVICE u64 at(u32 step, u32 line = 0) const { return bits + (step * (DEPTH_MAJOR ? 32 : 16 * BOX_BYTES) + line * BOX_BYTES) / 16; }
+  // The part for the `step`-th instruction along the depth, from `chunks` of 16 bytes after the first box.
+  DEVICE u64 at(u32 chunks, u32 step) const {
+    return u64(NEXT_ROWS | SWIZZLED) << 32 | low + chunks + step * (DEPTH_MAJOR ? 32 : 16 * BOX_BYTES) / 16;
+  }
 
  private:
-  u64 bits;
+  // Where lines run along memory, each 64 of them have their own box. Eight rows of a box take 1024 bytes.
+  static constexpr u32 NEXT_BOX = sizeof(Box) / 16 << 16, NEXT_ROWS = 1024 / 16, SWIZZLED = 1 << 30;
+  u32 low;
 };
 
 // The instructions that one box is deep.
@@ -65,7 +67,7 @@ template <u32 COUNT> DEVICE void pin(float (&sums)[COUNT]) {
 #define NAMES_240 NAMES_224 ", %114, %115, %116, %117, %118, %119, %120, %121"
 #define NAMES_256 NAMES_240 ", %122, %123, %124, %125, %126, %127, %128, %129"
 
-// The instruction's depth, a type's name, and whether the operands may be transposed.
+// The instruction's depth and a type's name.
 #define DEPTH_BF16 "k16"
 #define DEPTH_F16 "k16"
 #define DEPTH_E4M3 "k32"
@@ -77,25 +79,26 @@ template <u32 COUNT> DEVICE void pin(float (&sums)[COUNT]) {
 #define PASTE(prefix, name) prefix##name
 #define LOOK_UP(prefix, name) PASTE(prefix, name)
 
-#define WGMMA(n, constraint, add, majors)                                                               \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n LOOK_UP(DEPTH_, C_INPUT) ".f32"                  \
-               LOOK_UP(TYPE_, C_INPUT) LOOK_UP(TYPE_, R_INPUT) " {" NAMES_##n "}, %0, %1, " add ", 1, 1" majors ";" \
+#define WGMMA(n, constraint, add, a_type, b_type, majors)                                                    \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n LOOK_UP(DEPTH_, a_type) ".f32"                         \
+               LOOK_UP(TYPE_, a_type) LOOK_UP(TYPE_, b_type) " {" NAMES_##n "}, %0, %1, " add ", 1, 1" majors ";" \
                : "+l"(a), "+l"(b), SUMS_##n(constraint))
 
-#define WGMMA_WITH(n, constraint, add)                               \
-  if constexpr (C_INPUT::BITS == 8) WGMMA(n, constraint, add, "");   \
-  else if constexpr (A_MAJOR) WGMMA(n, constraint, add, ", 0, 0");   \
-  else if constexpr (B_MAJOR) WGMMA(n, constraint, add, ", 1, 0");   \
-  else WGMMA(n, constraint, add, ", 1, 1");
+#define WGMMA_WITH(n, constraint, add)                                                     \
+  if constexpr (ROWS_ON_M) WGMMA(n, constraint, add, R_INPUT, C_INPUT, "");                \
+  else if constexpr (FP8) WGMMA(n, constraint, add, C_INPUT, R_INPUT, "");                 \
+  else if constexpr (C_DEPTH_MAJOR) WGMMA(n, constraint, add, C_INPUT, R_INPUT, ", 0, 0"); \
+  else if constexpr (R_DEPTH_MAJOR) WGMMA(n, constraint, add, C_INPUT, R_INPUT, ", 1, 0"); \
+  else WGMMA(n, constraint, add, C_INPUT, R_INPUT, ", 1, 1");
 
-#define WGMMA_FOR(n)                                      \
+#define WGMMA_FOR(n)                                        \
   if constexpr (N == n && ADD) { WGMMA_WITH(n, "+f", "1") } \
   if constexpr (N == n && !ADD) { WGMMA_WITH(n, "=f", "0") }
 
-// `a` is C_INPUT and `b` is R_INPUT; the MAJOR flags say which has its depth along memory. Without ADD,
-// the sums are overwritten.
-template <u32 N, bool ADD, bool A_MAJOR, bool B_MAJOR> DEVICE void wgmma(float (&d)[N / 2], u64 a, u64 b) {
-  static_assert(N % 16 == 0 && N <= 256 && (B_MAJOR || !A_MAJOR));
+// Multiplies the matrices that two descriptors name. Without ADD, the sums are overwritten.
+template <u32 N, bool ADD> DEVICE void wgmma(float (&d)[N / 2], u64 r, u64 c) {
+  static_assert(N % 16 == 0 && N <= 256);
+  u64 a = ROWS_ON_M ? r : c, b = ROWS_ON_M ? c : r;
   WGMMA_FOR(16) WGMMA_FOR(32) WGMMA_FOR(48) WGMMA_FOR(64) WGMMA_FOR(80) WGMMA_FOR(96) WGMMA_FOR(112) WGMMA_FOR(128)
   WGMMA_FOR(144) WGMMA_FOR(160) WGMMA_FOR(176) WGMMA_FOR(192) WGMMA_FOR(208) WGMMA_FOR(224) WGMMA_FOR(240) WGMMA_FOR(256)
 }

@@ -152,6 +152,16 @@ impl<T> Buffer<'_, T> {
     pub unsafe fn from_raw(address: u64, len: usize) -> Self {
         Self { memory: Memory::Raw(address), len, element: PhantomData }
     }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
 }
 
 impl<T> BufferMut<'_, T> {
@@ -161,6 +171,11 @@ impl<T> BufferMut<'_, T> {
     /// As for [`Buffer::from_raw`]. They must also be writable, and overlap no other argument of a call.
     pub unsafe fn from_raw(address: u64, len: usize) -> Self {
         Self { memory: Memory::Raw(address), len, element: PhantomData }
+    }
+
+    /// Lends it for a shorter time.
+    pub fn view_mut(&mut self) -> BufferMut<'_, T> {
+        BufferMut { memory: self.memory.reborrow(), len: self.len, element: PhantomData }
     }
 }
 

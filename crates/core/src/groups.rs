@@ -91,8 +91,12 @@ impl Groups {
 
     /// The offsets, for a copy or a kernel to overwrite.
     pub fn offsets_mut(&mut self) -> CudaViewMut<'_, i32> {
+        self.offsets_and_fault().0.as_view_mut()
+    }
+
+    pub(crate) fn offsets_and_fault(&mut self) -> (&mut CudaSlice<i32>, &CudaSlice<u32>) {
         match &mut self.offsets {
-            Offsets::Owned(slice) | Offsets::Foreign(Foreign(Some(slice))) => slice.as_view_mut(),
+            Offsets::Owned(slice) | Offsets::Foreign(Foreign(Some(slice))) => (slice, &self.fault),
             Offsets::Foreign(Foreign(None)) => unreachable!("only a drop takes the slice"),
         }
     }

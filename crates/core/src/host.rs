@@ -116,6 +116,17 @@ impl HostTensor {
     }
 }
 
+/// Row `m` of the result is row `rows[m]` of `x`, or zeros if there is no such row.
+pub fn gather(x: &HostTensor, rows: &[i32]) -> HostTensor {
+    let mut out = HostTensor::zeros(Shape { rows: rows.len(), ..x.shape() });
+    for (to, &from) in rows.iter().enumerate() {
+        if let Some(from) = usize::try_from(from).ok().filter(|&from| from < x.shape().rows) {
+            out.row_bytes_mut(to..to + 1).copy_from_slice(x.row_bytes(from..from + 1));
+        }
+    }
+    out
+}
+
 impl Shaped for HostTensor {
     fn shape(&self) -> Shape {
         self.shape

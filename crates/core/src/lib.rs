@@ -62,6 +62,7 @@ pub mod types {
 #[doc(hidden)]
 pub mod reference {
     pub use crate::activation::swish;
+    pub use crate::host::gather;
     pub use crate::quantized::{dequantize, dequantize_as_stored};
     pub use crate::scaling::{ScaleRule, amax, amax_or_nan, mxfp8_scale};
 }

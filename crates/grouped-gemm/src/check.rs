@@ -59,6 +59,7 @@ impl Layer<'_> {
         let mut extents = Extents { groups: count, ..Extents::default() };
         for index in 0..x.listed().or(w.listed()).unwrap_or(1) {
             let [xs, ws, ys] = [x, w, y].map(|tensor| tensor.shape(index));
+            xs.within_limits(x_name)?;
             let (rows, n, k) = (xs.rows, ys.cols, xs.cols);
             let place = |tensor: &dyn Described| {
                 tensor.listed().map(|_| format!("tensor {index} ")).unwrap_or_default()

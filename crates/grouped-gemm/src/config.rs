@@ -37,12 +37,19 @@ pub struct Problem {
     pub n: usize,
     /// Their columns; likewise.
     pub k: usize,
+    /// Whether the first input is gathered.
+    pub gathered: bool,
 }
 
 impl Problem {
-    /// A problem from its fields, in their order.
+    /// A problem from its fields, in their order, with nothing gathered.
     pub const fn new(pass: Pass, dtype: DType, groups: usize, rows: usize, n: usize, k: usize) -> Self {
-        Self { pass, dtype, groups, rows, n, k }
+        Self { pass, dtype, groups, rows, n, k, gathered: false }
+    }
+
+    /// Says whether the first input is gathered.
+    pub const fn gathered(self, gathered: bool) -> Self {
+        Self { gathered, ..self }
     }
 
     /// The output rows, output columns and depth of a group of the mean size.
@@ -98,10 +105,9 @@ impl Config {
         let col_tiles = cols.div_ceil(TILE_COLS);
 
         // Low tiles leave room for more stages, which is what streaming weights needs. Routed groups vary, so a
-        // tile should hold twice the mean. FP8 keeps two sets of sums in registers.
-        let highest = if fp8 { 192 } else { 256 };
+        // tile should hold twice the mean.
         let wanted = if problem.pass == Pass::Wgrad { rows } else { rows.saturating_mul(2) };
-        let mut tile_rows = wanted.clamp(1, highest).next_multiple_of(TensorMap::BOX_ROWS);
+        let mut tile_rows = wanted.clamp(1, 256).next_multiple_of(TensorMap::BOX_ROWS);
         let tiles = |tile_rows: usize| {
             rows.div_ceil(tile_rows).saturating_mul(col_tiles).saturating_mul(problem.groups)
         };
@@ -109,8 +115,9 @@ impl Config {
             tile_rows -= TensorMap::BOX_ROWS;
         }
 
-        // An odd column of tiles leaves one block of its cluster idle.
-        let cluster = if tile_rows > 64 && (col_tiles.is_multiple_of(2) || col_tiles > 16) { 2 } else { 1 };
+        // An odd column of tiles leaves one block of its cluster idle, and gathered rows cannot be shared.
+        let shares = tile_rows > 64 && !problem.gathered;
+        let cluster = if shares && (col_tiles.is_multiple_of(2) || col_tiles > 16) { 2 } else { 1 };
         // A band's rows are read again for every column, so they should stay in half of L2. Fewer than 8 would make
         // the tiles that run together a thin strip.
         let band = ((24 << 20) / problem.dtype.bytes(tile_rows).saturating_mul(depth.max(1))).clamp(8, 16);
@@ -119,17 +126,20 @@ impl Config {
         with_stages(most.unwrap_or(2))
     }
 
-    /// The shared memory of the Hopper kernel, with `exit_boxes` for each consumer's results.
-    pub(crate) fn shared_bytes(&self, fp8: bool, exit_boxes: usize) -> usize {
+    /// `Shared` in `pipeline.cuh`, with `exit_boxes` for each consumer's results. `col_scales` is whether FP8 has a
+    /// scale for every column.
+    pub(crate) fn shared_bytes(&self, col_scales: bool, exit_boxes: usize) -> usize {
         let stage = (TILE_COLS + self.tile_rows) * TensorMap::BOX_BYTES;
-        let scales = if fp8 { self.stages } else { 1 } * (self.tile_rows + TILE_COLS) * size_of::<f32>();
-        let barriers_and_queue = 16 * self.stages + 144;
+        let scale_slots = 512 / self.tile_rows;
+        let scales =
+            scale_slots * (self.tile_rows + if col_scales { TILE_COLS } else { 4 }) * size_of::<f32>();
+        let barriers_and_queue = 16 * (self.stages + scale_slots) + 144;
         (self.stages * stage + 2 * exit_boxes * BOX + scales + barriers_and_queue).next_multiple_of(1024)
     }
 
     /// Two where they fit, so that one is filled while the other is stored.
-    pub(crate) fn exit_boxes(&self, fp8: bool, device: &Device) -> Option<usize> {
-        [2, 1].into_iter().find(|&boxes| self.shared_bytes(fp8, boxes) <= device.shared_bytes)
+    pub(crate) fn exit_boxes(&self, col_scales: bool, device: &Device) -> Option<usize> {
+        [2, 1].into_iter().find(|&boxes| self.shared_bytes(col_scales, boxes) <= device.shared_bytes)
     }
 
     /// Refuses a config that cannot run `dtype` on `device`.

@@ -7,6 +7,8 @@
 //! | [`GroupedGemm::dgrad`] | `dx = dy w` | `dy` `[M, N]`, `dx` `[M, K]` |
 //! | [`GroupedGemm::wgrad`] | `dw = dyᵀ x` | `dw` `[N, K]` |
 //!
+//! Tokens can be gathered as they are read ([`Operand::gather`]), and [`Swiglu`] can follow the product.
+//!
 //! Sums are F32 and repeat bit for bit. There is no workspace, no transposed copy and no alignment rule.
 //! The `cutlass` feature adds CUTLASS as a second back end, which `GroupedGemm::cutlass` selects.
 //!
@@ -25,8 +27,10 @@ mod check;
 mod config;
 mod cutlass;
 mod gemm;
+mod launch;
 mod operand;
 pub mod reference;
+mod swiglu;
 mod variant;
 
 pub use config::{Backend, Config, Pass, Problem};
@@ -38,5 +42,6 @@ pub use fusewire_core::types::*;
 pub use fusewire_core::{Device, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling};
 pub use gemm::GroupedGemm;
 pub use operand::{Operand, Output};
+pub use swiglu::Swiglu;
 #[doc(hidden)]
 pub use variant::catalogue;

@@ -1,7 +1,9 @@
 //! The forms that inputs and outputs can take, and what a kernel sees of each.
 
 use fusewire_core::kernel::{Call, Matrix, QuantizedRecord, Side, TILE, Table, TensorMap};
-use fusewire_core::{DType, Direction, Layout, List, Quantized, Result, Shape, Shaped, Tensor, TensorMut};
+use fusewire_core::{
+    Buffer, DType, Direction, Layout, List, Quantized, Result, Shape, Shaped, Tensor, TensorMut,
+};
 
 use crate::variant::{OperandRecord, Storage};
 
@@ -16,6 +18,8 @@ use crate::variant::{OperandRecord, Storage};
 pub enum Operand<'a> {
     /// BF16 or F16.
     Tensor(Tensor<'a>),
+    /// BF16 or F16 tokens that are read by index: see [`gather`](Self::gather).
+    Gathered(Tensor<'a>, Buffer<'a, i32>),
     /// FP8.
     Quantized(Quantized<Tensor<'a>>),
     /// BF16 or F16, one for each group.
@@ -84,13 +88,14 @@ impl Described for Operand<'_> {
         match self {
             Self::List(list) => Some(list.items().len()),
             Self::QuantizedList(list) => Some(list.items().len()),
-            Self::Tensor(_) | Self::Quantized(_) => None,
+            Self::Tensor(_) | Self::Gathered(..) | Self::Quantized(_) => None,
         }
     }
 
     fn shape(&self, index: usize) -> Shape {
         match self {
             Self::Tensor(tensor) => tensor.shape(),
+            Self::Gathered(source, rows) => Shape { rows: rows.len(), ..source.shape() },
             Self::Quantized(tensor) => tensor.layout().shape(),
             Self::List(list) => list.items()[index].shape(),
             Self::QuantizedList(list) => list.items()[index].layout().shape(),
@@ -114,6 +119,17 @@ impl Described for Output<'_, '_> {
     }
 }
 
+/// One buffer that exists only inside a kernel, or as a part of another.
+impl Described for Shape {
+    fn listed(&self) -> Option<usize> {
+        None
+    }
+
+    fn shape(&self, _: usize) -> Shape {
+        *self
+    }
+}
+
 /// What an input or output is to the layer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -132,12 +148,22 @@ pub(crate) struct Bound {
 }
 
 impl<'a> Operand<'a> {
+    /// The tokens whose row `m` is row `rows[m]` of `source`, with no copy. An index that is out of range gives a row
+    /// of zeros and raises the groups' flag. In FP8, the cast does the gathering.
+    pub fn gather(source: Tensor<'a>, rows: impl Into<Buffer<'a, i32>>) -> Self {
+        Self::Gathered(source, rows.into())
+    }
+
+    pub(crate) fn is_gathered(&self) -> bool {
+        matches!(self, Self::Gathered(..))
+    }
+
     /// Its quantized tensors.
     pub(crate) fn quantized(&self) -> &[Quantized<Tensor<'a>>] {
         match self {
             Self::Quantized(tensor) => std::slice::from_ref(tensor),
             Self::QuantizedList(list) => list.items(),
-            Self::Tensor(_) | Self::List(_) => &[],
+            Self::Tensor(_) | Self::Gathered(..) | Self::List(_) => &[],
         }
     }
 
@@ -155,6 +181,9 @@ impl<'a> Operand<'a> {
     ) -> Result<Bound> {
         let mut bound = match self {
             Self::Tensor(tensor) => Bound::buffer(call.read(argument, tensor)?, role),
+            Self::Gathered(source, rows) => {
+                Bound::gathered(call.read(argument, source)?, call.read_buffer(argument, rows, 0)?)
+            }
             Self::List(list) => Bound::list(&call.read_list(argument, list)?),
             Self::Quantized(tensor) => {
                 let side = call.read_side(argument, &tensor, direction)?;
@@ -200,10 +229,20 @@ impl Bound {
     }
 
     /// One buffer whose groups are ranges of rows.
-    fn buffer(data: Matrix, role: Role) -> Self {
+    pub fn buffer(data: Matrix, role: Role) -> Self {
         let Role::Weights(groups) = role else { return Self::new(Storage::Packed, data, 0) };
         let rows = data.rows / groups as u32;
         Self::new(Storage::Stacked, Matrix { rows, ..data }, u64::from(rows) * data.pitch)
+    }
+
+    /// The Hopper kernel copies whole chunks of 16 bytes, and takes the pitch in 32 bits.
+    fn gathered(source: Matrix, indices: u64) -> Self {
+        let Self { record, storage, aligned } = Self::new(Storage::Gathered, source, 0);
+        Self {
+            record: OperandRecord { list: indices, ..record },
+            storage,
+            aligned: aligned && source.cols.is_multiple_of(8) && source.pitch < 1 << 32,
+        }
     }
 
     /// Columnwise FP8 data of a matrix of `rows`, whose groups are ranges of columns.
@@ -236,7 +275,7 @@ impl Bound {
     pub fn map(&self, dtype: DType, groups: usize, depth_over_rows: bool) -> Result<TensorMap> {
         let data = &self.record.side.data;
         match self.storage {
-            Storage::Listed => Ok(bytemuck::Zeroable::zeroed()),
+            Storage::Listed | Storage::Gathered => Ok(bytemuck::Zeroable::zeroed()),
             Storage::Stacked => TensorMap::stack(data, dtype, groups as u32, self.record.slab),
             Storage::Packed if depth_over_rows => TensorMap::stack(data, dtype, data.rows, data.pitch),
             Storage::Packed | Storage::Padded => TensorMap::new(data, dtype),

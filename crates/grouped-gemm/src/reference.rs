@@ -3,10 +3,10 @@
 //! A grouped GEMM is [`Product`] for each group on its own. FP8 operands stand for the values that [`dequantize`]
 //! gives in F32.
 
-pub use fusewire_core::reference::dequantize;
+pub use fusewire_core::reference::{dequantize, gather};
 use fusewire_core::{Activation, DType, HostTensor, Result, Shape, Shaped, ensure};
 
-use crate::Pass;
+use crate::{Pass, Swiglu};
 
 /// One group's product, before it is rounded.
 #[derive(Clone, Debug)]
@@ -95,6 +95,46 @@ impl Product {
         let (r, c) = (&self.r[row * self.depth..][..self.depth], &self.c[col * self.depth..][..self.depth]);
         r.iter().zip(c).map(|(&r, &c)| f64::from(r) * f64::from(c))
     }
+}
+
+/// [`Swiglu::forward`]: the units that come of a rounded product.
+pub fn swiglu(saved: &HostTensor, row_scales: Option<&[f32]>) -> Result<HostTensor> {
+    let units = units_of(saved, row_scales)?;
+    Ok(HostTensor::from_fn(units, |row, col| {
+        let (silu, _) = Activation::Silu.evaluate(saved.get(row, col));
+        silu * saved.get(row, units.cols + col) * row_scales.map_or(1.0, |scales| scales[row])
+    }))
+}
+
+/// [`Swiglu::backward`]: given the units' gradient, that of `saved` and the parts of the row scales'.
+pub fn swiglu_backward(
+    saved: &HostTensor,
+    dunits: &HostTensor,
+    row_scales: Option<&[f32]>,
+) -> Result<(HostTensor, HostTensor)> {
+    let units @ Shape { rows, cols, .. } = units_of(saved, row_scales)?;
+    dunits.shape().must_be("dunits", units)?;
+    let (silu, b) =
+        (|row, col| Activation::Silu.evaluate(saved.get(row, col)), |row, col| saved.get(row, cols + col));
+    let dsaved = HostTensor::from_fn(saved.shape(), |row, col| {
+        let ((value, slope), scale) = (silu(row, col % cols), row_scales.map_or(1.0, |scales| scales[row]));
+        dunits.get(row, col % cols) * scale * if col < cols { slope * b(row, col) } else { value }
+    });
+    let parts =
+        HostTensor::from_fn(Shape::new(DType::F32, rows, cols.div_ceil(Swiglu::BLOCK)), |row, part| {
+            let block = (part * Swiglu::BLOCK..cols).take(Swiglu::BLOCK);
+            block
+                .map(|col| f64::from(dunits.get(row, col) * b(row, col)) * f64::from(silu(row, col).0))
+                .sum::<f64>() as f32
+        });
+    Ok((dsaved, parts))
+}
+
+fn units_of(saved: &HostTensor, row_scales: Option<&[f32]>) -> Result<Shape> {
+    let units = crate::swiglu::units_of(saved.shape())?;
+    let len = row_scales.map_or(units.rows, <[f32]>::len);
+    ensure!(len >= units.rows, Shape, "row_scales", "has {len} elements, but needs {}", units.rows);
+    Ok(units)
 }
 
 /// The values of a matrix or of its transpose, row after row.

@@ -6,6 +6,7 @@ use fusewire_core::kernel::{Block, Coverage, GroupsRecord, Kernel, Matrix, Progr
 use fusewire_core::{DType, Device, constants, embed, variants};
 
 use crate::config::{BOX, Config, Pass, Problem};
+use crate::swiglu::{self, SwigluRecord};
 
 /// `Operand` in `problem.cuh`.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -32,11 +33,12 @@ pub(crate) struct Params {
     pub out: OperandRecord,
     pub saved: OperandRecord,
     pub bias: Matrix,
+    pub swiglu: SwigluRecord,
     pub groups: GroupsRecord,
     pub n: u32,
     pub k: u32,
     pub band: u32,
-    pub unused: [u32; 17],
+    pub unused: [u32; 29],
 }
 
 /// `Storage` in `problem.cuh`.
@@ -46,6 +48,15 @@ pub(crate) enum Storage {
     Padded,
     Stacked,
     Listed,
+    Gathered,
+}
+
+/// `Exit` in `pipeline.cuh`: how the Hopper kernel's results leave it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exit {
+    Slices,
+    Boxes,
+    Swiglu,
 }
 
 /// What is computed, whichever kernel does it. R and C are the operands that give the output its rows and its
@@ -67,9 +78,14 @@ impl Product {
         self.dtypes[0].bits() == 8
     }
 
-    /// Whether the Hopper kernel can store its results through TMA, if the output is aligned.
-    pub fn suits_box_exit(&self) -> bool {
-        self.dtypes[2].bits() == 16 && !self.gelu && !self.accumulate
+    /// The best exit, given whether TMA can address the output and whether a SwiGLU has whole, aligned blocks. FP8
+    /// leaves no registers for that SwiGLU, and has one scale for both halves of a tile.
+    pub fn exit(&self, aligned: bool, swiglu: bool) -> Exit {
+        match aligned && self.dtypes[2].bits() == 16 && !self.gelu && !self.accumulate {
+            false => Exit::Slices,
+            true if swiglu && !self.is_fp8() => Exit::Swiglu,
+            true => Exit::Boxes,
+        }
     }
 
     /// BF16 or E4M3 in one buffer of groups, to BF16, with no epilogue.
@@ -103,11 +119,16 @@ const HEADERS: &[File] = &[
     embed!("grouped-gemm" / "consume.cuh"),
     embed!("grouped-gemm" / "epilogue.cuh"),
     embed!("grouped-gemm" / "exit.cuh"),
+    embed!("grouped-gemm" / "gather.cuh"),
     embed!("grouped-gemm" / "mma.cuh"),
+    embed!("grouped-gemm" / "multiply.cuh"),
     embed!("grouped-gemm" / "pipeline.cuh"),
     embed!("grouped-gemm" / "problem.cuh"),
     embed!("grouped-gemm" / "produce.cuh"),
+    embed!("grouped-gemm" / "promote.cuh"),
     embed!("grouped-gemm" / "schedule.cuh"),
+    embed!("grouped-gemm" / "swiglu.cuh"),
+    embed!("grouped-gemm" / "swiglu_exit.cuh"),
     embed!("grouped-gemm" / "wgmma.cuh"),
 ];
 
@@ -115,7 +136,7 @@ const HEADERS: &[File] = &[
 pub(crate) struct Hopper {
     product: Product,
     config: Config,
-    box_exit: bool,
+    exit: Exit,
     exit_boxes: usize,
 }
 
@@ -124,10 +145,10 @@ impl Hopper {
     pub const MOST_BLOCKS: usize = 160;
 
     /// `config` must have passed its check.
-    pub fn new(product: Product, config: Config, box_exit: bool, device: &Device) -> Self {
-        let exit_boxes = config.exit_boxes(product.is_fp8(), device).unwrap_or(1);
+    pub fn new(product: Product, config: Config, exit: Exit, device: &Device) -> Self {
+        let exit_boxes = config.exit_boxes(product.c_line_scales, device).unwrap_or(1);
         // The band is a parameter and no constant.
-        Self { product, config: Config { band: 0, ..config }, box_exit, exit_boxes }
+        Self { product, config: Config { band: 0, ..config }, exit, exit_boxes }
     }
 }
 
@@ -142,11 +163,11 @@ impl Kernel for Hopper {
     }
 
     fn constants(&self) -> Vec<(&'static str, String)> {
-        let Self { config, box_exit, exit_boxes, .. } = self;
+        let Self { config, exit, exit_boxes, .. } = self;
         let own = constants!(
             TILE_ROWS = config.tile_rows,
             STAGES = config.stages,
-            BOX_EXIT = box_exit,
+            EXIT = format!("Exit::{exit:?}"),
             EXIT_BOXES = exit_boxes
         );
         [self.product.constants(), own].concat()
@@ -157,7 +178,7 @@ impl Kernel for Hopper {
     }
 
     fn block(&self) -> Block {
-        let shared_bytes = self.config.shared_bytes(self.product.is_fp8(), self.exit_boxes) as u32;
+        let shared_bytes = self.config.shared_bytes(self.product.c_line_scales, self.exit_boxes) as u32;
         Block { threads: 384, shared_bytes, cluster: self.config.cluster as u32 }
     }
 }
@@ -193,39 +214,48 @@ impl Kernel for Portable {
 /// Every product that the checks let through, with the bias in the output's type.
 fn products() -> Vec<Product> {
     use DType::{BF16, E4M3, E5M2, F16, F32};
-    use Storage::{Listed, Packed, Padded, Stacked};
+    use Storage::{Gathered, Listed, Packed, Padded, Stacked};
 
     let fp8 = [[E4M3, E4M3], [E5M2, E4M3], [E4M3, E5M2], [E5M2, E5M2]];
     let fp8 = fp8.into_iter().flat_map(|[r, c]| [[r, c, F32], [r, c, F16], [r, c, BF16]]);
     let dtypes: Vec<[DType; 3]> =
         fp8.chain([[F16, F16, F32], [F16; 3], [BF16, BF16, F32], [BF16; 3]]).collect();
-    let with_weights =
-        [[Listed; 3], [Listed, Stacked, Listed], [Packed, Listed, Packed], [Packed, Stacked, Packed]];
-    let of_tokens = |tokens: Storage| {
-        [[Listed; 3], [Listed, Listed, Stacked], [tokens, tokens, Listed], [tokens, tokens, Stacked]]
-    };
-    let (storages, flags) = ([with_weights, of_tokens(Padded), of_tokens(Packed)].concat(), [true, false]);
-    let mut all = variants!(Product {
-        pass: &[Pass::Wgrad, Pass::Dgrad, Pass::Forward],
-        dtypes: &dtypes,
-        storages: &storages,
-        c_line_scales: &flags,
-        bias: &[Some(F32), Some(F16), Some(BF16), None],
-        gelu: &flags,
-        accumulate: &flags,
-    });
-    all.retain(|p| {
-        let storages = if p.pass == Pass::Wgrad {
-            of_tokens(if p.is_fp8() { Padded } else { Packed })
-        } else {
-            with_weights
+    let of_pass = |pass: Pass, fp8: bool| {
+        let one_buffer: &[Storage] = match (fp8, pass) {
+            (false, _) => &[Gathered, Packed],
+            (true, Pass::Wgrad) => &[Padded],
+            (true, _) => &[Packed],
         };
+        let mut tokens = vec![[Listed; 2]];
+        for &first in one_buffer {
+            let seconds = if pass == Pass::Wgrad { one_buffer } else { &[Packed] };
+            tokens.extend(seconds.iter().map(|&second| [first, second]));
+        }
+        let with = |[a, b]: [Storage; 2], weights: Storage| {
+            if pass == Pass::Wgrad { [a, b, weights] } else { [a, weights, b] }
+        };
+        tokens
+            .into_iter()
+            .flat_map(move |tokens| [Listed, Stacked].map(|weights| with(tokens, weights)))
+            .collect::<Vec<_>>()
+    };
+    let flags = [true, false];
+    let mut all = Vec::new();
+    for pass in [Pass::Wgrad, Pass::Dgrad, Pass::Forward] {
+        all.extend(variants!(Product {
+            pass: &[pass],
+            dtypes: &dtypes,
+            storages: &of_pass(pass, dtypes[0].bits() == 8),
+            c_line_scales: &flags,
+            bias: &[Some(dtypes[2]), None],
+            gelu: &flags,
+            accumulate: &flags,
+        }));
+    }
+    all.retain(|p| {
         let epilogue =
             if p.pass == Pass::Forward { !(p.gelu && p.accumulate) } else { !p.gelu && p.bias.is_none() };
-        storages.contains(&p.storages)
-            && epilogue
-            && p.bias.is_none_or(|bias| bias == p.dtypes[2])
-            && (p.is_fp8() || !p.c_line_scales)
+        epilogue && (p.is_fp8() || !p.c_line_scales)
     });
     all
 }
@@ -234,20 +264,25 @@ fn products() -> Vec<Product> {
 pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
     let products = products();
     let portable = variants!(Portable { product: &products, aligned: &[false, true] });
-    let hopper = products.iter().flat_map(|&product| {
-        [1, 64, 96, 1024].map(|tokens: usize| {
-            let problem = Problem::new(product.pass, product.dtypes[0], 128, 128 * tokens, 4096, 4096);
-            Hopper::new(
-                product,
-                Config::choose(&problem, &Device::H100),
-                product.suits_box_exit(),
-                &Device::H100,
-            )
-        })
-    });
+    let mut hopper = Vec::new();
+    for &product in &products {
+        let Product { pass, dtypes, storages, .. } = product;
+        let takes_swiglu = storages[2] == Storage::Packed && product.exit(true, true) == Exit::Swiglu;
+        for exit in takes_swiglu.then_some(Exit::Swiglu).into_iter().chain([product.exit(true, false)]) {
+            hopper.extend([1, 64, 96, 1024].map(|tokens: usize| {
+                let problem = Problem::new(pass, dtypes[0], 128, 128 * tokens, 4096, 4096);
+                let config =
+                    Config::choose(&problem.gathered(storages[0] == Storage::Gathered), &Device::H100);
+                Hopper::new(product, config, exit, &Device::H100)
+            }));
+        }
+    }
+    hopper.dedup();
     match arch {
-        Arch::HOPPER => [coverage.select(portable), coverage.select(hopper)].concat(),
-        _ if arch.capability() >= 80 => coverage.select(portable),
+        Arch::HOPPER => {
+            [swiglu::catalogue(coverage), coverage.select(portable), coverage.select(hopper)].concat()
+        }
+        _ if arch.capability() >= 80 => [swiglu::catalogue(coverage), coverage.select(portable)].concat(),
         _ => Vec::new(),
     }
 }

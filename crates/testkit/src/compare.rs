@@ -3,7 +3,7 @@
 use std::fmt::{Debug, Display};
 
 use fusewire_core::reference::amax;
-use fusewire_core::{DType, Direction, Error, HostTensor, Quantized, Rule, Shaped};
+use fusewire_core::{DType, Direction, Error, HostTensor, Quantized, Rule, Shape, Shaped};
 
 /// The first difference that was found.
 pub type Verdict = Result<(), String>;
@@ -124,6 +124,36 @@ pub fn sum_within_bound(
 
 /// What Hopper's FP8 instructions may lose within 128 terms, where they keep about 14 bits.
 pub const FP8_SUM_ERROR: f64 = 1.0 / 512.0;
+
+/// What a whole expert layer may lose, as [`rows_within`] measures it: in 16 bits, and in FP8.
+pub const LAYER_ERROR: f64 = 1.0 / 64.0;
+/// See [`LAYER_ERROR`].
+pub const FP8_LAYER_ERROR: f64 = 3.0 / 16.0;
+
+/// In every row, the norm of the error is within `bound` of the norm of the wanted row, or of a typical row if that
+/// is more. A row of zeros is exact. Returns the worst ratio.
+pub fn rows_within(got: &HostTensor, wanted: &[f64], bound: f64) -> Result<f64, String> {
+    let Shape { rows, cols, .. } = got.shape();
+    assert_eq!(rows * cols, wanted.len());
+    let squares: Vec<f64> =
+        wanted.chunks(cols.max(1)).map(|row| row.iter().map(|value| value * value).sum()).collect();
+    let typical =
+        squares.iter().sum::<f64>() / squares.iter().filter(|&&square| square > 0.0).count().max(1) as f64;
+    squares.iter().enumerate().try_fold(0.0, |worst: f64, (row, &square)| {
+        let error: f64 =
+            (0..cols).map(|col| (f64::from(got.get(row, col)) - wanted[row * cols + col]).powi(2)).sum();
+        let ratio = if error == 0.0 {
+            0.0
+        } else {
+            (error / if square > 0.0 { square.max(typical) } else { 0.0 }).sqrt()
+        };
+        if ratio <= bound {
+            Ok(worst.max(ratio))
+        } else {
+            Err(format!("row {row} of {} is off by {ratio}, above {bound}", got.shape()))
+        }
+    })
+}
 
 /// Row `g` of `got` holds the column sums of group `g` of `values`, which may themselves be off by `extra`.
 pub fn column_sums(got: &HostTensor, values: &HostTensor, sizes: &[usize], extra: f64) -> Verdict {

@@ -36,15 +36,36 @@ pub fn capture(stream: &Arc<CudaStream>, calls: impl FnOnce() -> Result<()>) -> 
     Ok(graph?.expect("a capture that succeeded has a graph"))
 }
 
-/// Standard normal BF16 values, quickly at any size: one pool of a prime length, repeated from a new place each time.
+/// The bytes that this process holds in the GPU's pool, which cudarc allocates from, once `stream` is idle.
+pub fn allocated_bytes(stream: &CudaStream) -> Result<usize> {
+    use sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT as USED;
+    stream.synchronize()?;
+    let (mut pool, mut bytes): (sys::CUmemoryPool, u64) = (ptr::null_mut(), 0);
+    // SAFETY: both write one value of the type that is given.
+    unsafe {
+        sys::cuDeviceGetMemPool(&mut pool, stream.context().cu_device()).result()?;
+        sys::cuMemPoolGetAttribute(pool, USED, ptr::from_mut(&mut bytes).cast()).result()?;
+    }
+    Ok(bytes as usize)
+}
+
+/// Standard normal BF16 values.
 pub fn device_normal(stream: &Arc<CudaStream>, rows: usize, cols: usize) -> Result<DeviceTensor> {
+    device_normal_of(stream, Shape::new(DType::BF16, rows, cols), 1.0)
+}
+
+/// Normal values, quickly at any size: one pool of a prime length, repeated from a new place each time.
+pub fn device_normal_of(stream: &Arc<CudaStream>, shape: Shape, deviation: f32) -> Result<DeviceTensor> {
     const POOL: usize = 4_194_301;
     static VALUES: LazyLock<HostTensor> = LazyLock::new(|| normal(Shape::new(DType::BF16, 1, POOL), 0));
     static CALLS: AtomicUsize = AtomicUsize::new(0);
 
-    let mut tensor = DeviceTensor::zeros(stream, Shape::new(DType::BF16, rows, cols))?;
-    let (before, after) =
-        VALUES.bytes().split_at(2 * (CALLS.fetch_add(1, Ordering::Relaxed) * 1_000_003 % POOL));
+    let converted =
+        || HostTensor::from_fn(Shape::new(shape.dtype, 1, POOL), |_, i| deviation * VALUES.get(0, i));
+    let own = ((shape.dtype, deviation) != (DType::BF16, 1.0)).then(converted);
+    let start = shape.dtype.bytes(CALLS.fetch_add(1, Ordering::Relaxed) * 1_000_003 % POOL);
+    let (before, after) = own.as_ref().unwrap_or(&VALUES).bytes().split_at(start);
+    let mut tensor = DeviceTensor::zeros(stream, shape)?;
     let (mut bytes, mut filled) = (tensor.bytes_mut(), 0);
     for piece in [after, before] {
         let len = piece.len().min(bytes.len() - filled);

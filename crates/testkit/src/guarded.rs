@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use fusewire_core::cudarc::driver::{
-    CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop,
+    CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop,
 };
 use fusewire_core::{
-    Buffer, BufferMut, Direction, HostTensor, Layout, Quantized, Shape, Shaped, Tensor, TensorMut,
+    Buffer, BufferMut, DType, Direction, HostTensor, Layout, Quantized, Shape, Shaped, Tensor, TensorMut,
 };
 
 use crate::data::{POISON, poison};
@@ -63,6 +63,21 @@ impl Guarded {
     /// A row of F32 values, to be used as a [`Buffer`].
     pub fn floats(stream: &Arc<CudaStream>, values: &[f32]) -> Self {
         Self::new(stream, &HostTensor::from_slice(values, 1, values.len()).unwrap(), Placement::Strided)
+    }
+
+    /// A workspace of `len` bytes of poison, at an odd address.
+    pub fn bytes(stream: &Arc<CudaStream>, len: usize) -> Self {
+        Self::poisoned(stream, Shape::new(DType::E4M3, 1, len), Placement::Shifted)
+    }
+
+    /// The bytes of its first row.
+    pub fn bytes_view(&self) -> CudaView<'_, u8> {
+        self.bytes.slice(self.start..self.start + self.shape.row_bytes())
+    }
+
+    /// The same, to be written.
+    pub fn bytes_mut(&mut self) -> CudaViewMut<'_, u8> {
+        self.bytes.slice_mut(self.start..self.start + self.shape.row_bytes())
     }
 
     /// Lends it as an input.

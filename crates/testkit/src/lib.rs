@@ -14,6 +14,8 @@ mod guarded;
 
 pub use catalogue::{compile_catalogue, is_full_run};
 pub use data::{block_of, normal, poison, poisoned_quantized, random_bytes, seeded};
-pub use device::{capture, device_normal, download_block, gpu, tracked_gpu};
+pub use device::{
+    allocated_bytes, capture, device_normal, device_normal_of, download_block, gpu, tracked_gpu,
+};
 pub use fixture::Fixture;
 pub use guarded::{Guarded, GuardedQuantized, Placement};

@@ -5,7 +5,7 @@
 
 use fusewire_core::kernel::group_ranges;
 use fusewire_core::reference::{self as rules, swish};
-pub use fusewire_core::reference::{dequantize, dequantize_as_stored};
+pub use fusewire_core::reference::{dequantize, dequantize_as_stored, gather};
 use fusewire_core::{DType, Direction, HostTensor, Quantized, Result, Scaling, Shape, Shaped, ensure};
 
 use crate::{Clamp, DelayedScaling, Nonlinearity, scale, swap, transpose};
@@ -27,17 +27,6 @@ pub fn swap_leading(x: &HostTensor, outer: usize) -> Result<HostTensor> {
     let inner = swap::check(x.shape(), outer, x.shape())?;
     let rows: Vec<i32> = (0..x.shape().rows).map(|row| (row % outer * inner + row / outer) as i32).collect();
     Ok(gather(x, &rows))
-}
-
-/// Row `m` of the result is row `rows[m]` of `x`, or zeros if there is no such row.
-pub fn gather(x: &HostTensor, rows: &[i32]) -> HostTensor {
-    let mut out = HostTensor::zeros(Shape { rows: rows.len(), ..x.shape() });
-    for (to, &from) in rows.iter().enumerate() {
-        if let Some(from) = usize::try_from(from).ok().filter(|&from| from < x.shape().rows) {
-            out.row_bytes_mut(to..to + 1).copy_from_slice(x.row_bytes(from..from + 1));
-        }
-    }
-    out
 }
 
 /// A gated unit is `f(a) * g(b)`. Returns `f` and `g`, each as its value and its slope. A plain activation has no

@@ -34,6 +34,7 @@ const COMMON: &[File] = &[
     embed!("common" / "formats.cuh"),
     embed!("common" / "groups.cuh"),
     embed!("common" / "hopper.cuh"),
+    embed!("common" / "line_io.cuh"),
     embed!("common" / "memory.cuh"),
     embed!("common" / "patch.cuh"),
     embed!("common" / "quantized.cuh"),

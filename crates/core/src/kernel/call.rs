@@ -103,6 +103,13 @@ impl<'a> Call<'a> {
         })
     }
 
+    /// Binds `groups` for a kernel that writes their offsets.
+    pub fn write_groups(&mut self, groups: &'a mut Groups) -> Result<GroupsRecord> {
+        let (count, (offsets, fault)) = (groups.count() as u32, groups.offsets_and_fault());
+        let offsets = self.write_buffer("groups", offsets.into(), 1)?;
+        Ok(GroupsRecord { offsets, fault: self.read_buffer("groups", fault.into(), 1)?, count, rows: 0 })
+    }
+
     /// Finds or compiles `kernel`. An operation loads all its kernels before it launches the first, so that a
     /// failure leaves its outputs alone.
     pub fn load<K: Kernel>(&self, kernel: K) -> Result<Function<K>> {

@@ -46,6 +46,12 @@ impl<'a> Selected<'a> {
         let device = *call.device();
         let entry = entry(product, operands[0].0, device.arch)?;
         for (name, operand) in &operands {
+            ensure!(
+                operand.storage != Storage::Gathered,
+                Value,
+                name,
+                "is gathered, but CUTLASS has no gather"
+            );
             let Matrix { rows, cols, .. } = operand.record.side.data;
             let is_empty = operand.storage != Storage::Listed && (rows == 0 || cols == 0);
             ensure!(

@@ -91,6 +91,26 @@ fn every_config_at_every_tile_height() {
     });
 }
 
+/// Small problems get low tiles by themselves, and the highest FP8 tiles hold their sums the other way round.
+#[test]
+#[ignore = "needs a GPU"]
+fn every_epilogue_of_the_highest_fp8_tiles() {
+    let device = Device::of(gpu().context()).unwrap();
+    let config =
+        Some(Config::choose(&Problem::new(Pass::Forward, DType::E4M3, 64, 1 << 16, 4096, 4096), &device));
+    let case =
+        |pass, formats| Case { config, ..Case::new(pass, formats, &[1, 65, 0, 129, 250, 300], 208, 272) };
+    let (forward, wgrad) = (case(Pass::Forward, fp8(Pass::Forward)), case(Pass::Wgrad, fp8(Pass::Wgrad)));
+    let cases = [
+        Case { bias: true, ..forward.clone() },
+        Case { bias: true, gelu: true, ..forward.clone() },
+        Case { listed_tokens: true, listed_weights: true, ..forward },
+        Case { output: DType::F32, accumulate: true, ..wgrad },
+        case(Pass::Dgrad, [(DType::E5M2, Some(Scaling::PerTensor)), (DType::E4M3, Some(Scaling::PerTensor))]),
+    ];
+    cases.par_iter().for_each(Case::check);
+}
+
 fn odd_shapes_and_placements(library: Library) {
     use Placement::{Dense, Shifted, Strided};
     let shapes = [

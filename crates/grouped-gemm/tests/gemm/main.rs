@@ -3,6 +3,7 @@
 mod case;
 #[cfg(feature = "cutlass")]
 mod cutlass;
+mod fusions;
 mod gpu;
 mod library;
 
