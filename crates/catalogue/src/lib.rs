@@ -12,6 +12,7 @@ pub fn units(arch: Arch, coverage: Coverage) -> Vec<Unit> {
         fusewire_transpose::catalogue(coverage),
         fusewire_hadamard::catalogue(coverage),
         fusewire_grouped_gemm::catalogue(arch, coverage),
+        fusewire_moe::catalogue(coverage),
     ]
     .concat()
 }

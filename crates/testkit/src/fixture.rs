@@ -1,16 +1,16 @@
-//! Transformer Engine's own outputs, as `crates/bench/peers/golden.py` wrote them.
+//! The outputs of other libraries, as `golden.py` and `autograd.py` in `crates/bench/peers` wrote them.
 
 use std::borrow::Cow;
 
 use fusewire_core::{DType, HostTensor, Shape};
 use safetensors::{Dtype, SafeTensors};
 
-/// The committed fixture, or the file that `FUSEWIRE_GOLDEN` names.
+/// A file of named tensors.
 #[derive(Debug)]
 pub struct Fixture(Cow<'static, [u8]>);
 
 impl Fixture {
-    /// Reads it.
+    /// Transformer Engine's: the committed file, or the one that `FUSEWIRE_GOLDEN` names.
     pub fn load() -> Self {
         Self(match std::env::var_os("FUSEWIRE_GOLDEN") {
             Some(path) => std::fs::read(&path)
@@ -18,6 +18,11 @@ impl Fixture {
                 .into(),
             None => include_bytes!("../fixtures/transformer-engine.safetensors")[..].into(),
         })
+    }
+
+    /// An expert layer under PyTorch's autograd.
+    pub fn autograd() -> Self {
+        Self(include_bytes!("../fixtures/pytorch-autograd.safetensors")[..].into())
     }
 
     /// A tensor by name. A vector is one row, and plain bytes are E2M1 pairs.

@@ -1,0 +1,149 @@
+//! From the tokens to the rows of their experts, and back.
+
+use bytemuck::{Pod, Zeroable};
+use fusewire_core::cudarc::driver::CudaStream;
+use fusewire_core::jit::Unit;
+use fusewire_core::kernel::{Block, Call, Coverage, Kernel, Matrix, Program};
+use fusewire_core::{DType, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, variants};
+
+use crate::Routing;
+
+const THREADS: u32 = 256;
+
+/// Copies each token of `x` to its rows of `out`. Both are F32, F16 or BF16, and the spare rows are not written.
+pub fn dispatch(stream: &CudaStream, routing: &Routing, x: Tensor<'_>, out: TensorMut<'_>) -> Result<()> {
+    let (shape, mut call) = (x.shape(), Call::new(stream)?);
+    out.shape().must_be("out", check_tokens(shape, routing.tokens(), routing.top_k())?)?;
+    let matrices = [call.read("x", x)?, call.write("out", out)?];
+    // SAFETY: the two have the routing's rows and the same columns.
+    unsafe { launch(call, routing, shape.dtype, matrices, Way::Dispatch) }
+}
+
+/// Gives each token the sum of its rows, each times its gate.
+///
+/// The sum is F32, in the order of the token's choices, and is rounded once. A token with no expert here gets zeros.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Combine<'a> {
+    routing: &'a Routing,
+    y: Tensor<'a>,
+    gated: bool,
+}
+
+impl<'a> Combine<'a> {
+    /// `y` is F32, F16 or BF16, with the rows of `routing`. The spare ones are not read.
+    pub fn new(routing: &'a Routing, y: Tensor<'a>) -> Self {
+        Self { routing, y, gated: true }
+    }
+
+    /// Whether the gates are applied, which is the default. Without them, this is the gradient of [`dispatch`].
+    pub fn gated(self, on: bool) -> Self {
+        Self { gated: on, ..self }
+    }
+
+    /// Enqueues it. `out` has a row for each token, and the type and columns of `y`.
+    pub fn run(self, stream: &CudaStream, out: TensorMut<'_>) -> Result<()> {
+        let (Self { routing, y, gated }, mut call) = (self, Call::new(stream)?);
+        out.shape().must_be("out", check_rows(y.shape(), routing.tokens(), routing.top_k())?)?;
+        let matrices = [call.write("out", out)?, call.read("y", y)?];
+        // SAFETY: the two have the routing's rows and the same columns.
+        unsafe {
+            launch(call, routing, y.shape().dtype, matrices, if gated { Way::GatedSum } else { Way::Sum })
+        }
+    }
+}
+
+/// Returns the shape of their routed rows.
+pub(crate) fn check_tokens(x: Shape, tokens: usize, top_k: usize) -> Result<Shape> {
+    x.must_hold("x", DType::WIDE)?;
+    x.must_be("x", Shape { rows: tokens, ..x }).map(|()| Shape { rows: tokens * top_k, ..x })
+}
+
+/// Returns the shape of their tokens.
+pub(crate) fn check_rows(y: Shape, tokens: usize, top_k: usize) -> Result<Shape> {
+    y.must_hold("y", DType::WIDE)?;
+    y.must_be("y", Shape { rows: tokens * top_k, ..y }).map(|()| Shape { rows: tokens, ..y })
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Dispatch,
+    Sum,
+    GatedSum,
+}
+
+/// # Safety
+/// The matrices must be bound to `call`, hold `dtype` in the same columns, and have the routing's tokens and rows.
+unsafe fn launch<'a>(
+    mut call: Call<'a>,
+    routing: &'a Routing,
+    dtype: DType,
+    [tokens, routed]: [Matrix; 2],
+    way: Way,
+) -> Result<()> {
+    let params = Params {
+        tokens,
+        routed,
+        rows: call.read_buffer("routing", routing.rows().into(), 0)?,
+        row_gates: if way == Way::GatedSum {
+            call.read_buffer("routing", routing.row_gates().into(), 0)?
+        } else {
+            0
+        },
+        top_k: routing.top_k() as u32,
+        lines: tokens.cols.div_ceil(8),
+    };
+    let aligned = tokens.is_aligned(16) && routed.is_aligned(16) && tokens.cols.is_multiple_of(8);
+    let blocks = (u64::from(tokens.rows) * u64::from(params.lines)).div_ceil(THREADS.into());
+    // SAFETY: only the sort writes a routing's rows, and it keeps them inside `routed` or at -1.
+    unsafe {
+        call.launch(call.load(Config { combines: way != Way::Dispatch, dtype, aligned })?, blocks, &params)
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Params {
+    tokens: Matrix,
+    routed: Matrix,
+    rows: u64,
+    row_gates: u64,
+    top_k: u32,
+    lines: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Config {
+    combines: bool,
+    dtype: DType,
+    aligned: bool,
+}
+
+impl Kernel for Config {
+    type Params = Params;
+
+    fn program() -> &'static Program<Self> {
+        static PROGRAM: Program<Config> = Program::new(embed!("moe" / "choices.cu"), &[]);
+        &PROGRAM
+    }
+
+    fn constants(&self) -> Vec<(&'static str, String)> {
+        constants!(COMBINE = self.combines, TYPE = self.dtype, ALIGNED = self.aligned)
+    }
+
+    fn is_default(&self) -> bool {
+        self.dtype == DType::BF16
+    }
+
+    fn block(&self) -> Block {
+        Block::of(THREADS)
+    }
+}
+
+pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
+    coverage.select(variants!(Config {
+        combines: &[false, true],
+        dtype: DType::WIDE,
+        aligned: &[false, true]
+    }))
+}

@@ -1,0 +1,54 @@
+//! A mixture-of-experts layer with SwiGLU experts, forward and backward, in BF16, F16 or block-scaled FP8.
+//!
+//! | Operation | What it does |
+//! |---|---|
+//! | [`Routing`] | Sorts the tokens' choices by expert, in a stable order |
+//! | [`dispatch`] | Copies each token to the rows of its experts |
+//! | [`Combine`] | Adds up each token's rows, weighted by its gates |
+//! | [`Layer`] | Runs the experts: `y[t] = Σ gate · down(silu(a) · b)`, where `[a, b] = up(x[t])` |
+//! | [`quantize_weights`] | Prepares a weight stack for FP8 |
+//!
+//! The host never sees the routing, so a whole step fits in one CUDA graph that follows it.
+//!
+//! ```no_run
+//! use fusewire_moe::*;
+//!
+//! let stream = open_gpu(0)?.default_stream();
+//! let (tokens, top_k, experts, hidden, inner) = (4096, 2, 8, 1024, 512);
+//! let bf16 = |rows, cols| DeviceTensor::zeros(&stream, Shape::new(DType::BF16, rows, cols));
+//! let (up, down) = (bf16(experts * 2 * inner, hidden)?, bf16(experts * hidden, inner)?);
+//! let (x, mut y) = (bf16(tokens, hidden)?, bf16(tokens, hidden)?);
+//! let (ids, gates) = (stream.clone_htod(&[3, 5].repeat(tokens))?, stream.clone_htod(&[0.5f32; 8192])?);
+//!
+//! let mut routing = Routing::new(&stream, tokens, top_k, experts)?;
+//! routing.update(&stream, &ids, &gates)?;
+//! let layer = Layer::new(&routing, up.view(), down.view())?;
+//! let (mut saved, mut workspace) = (layer.saved(&stream)?, layer.workspace(&stream)?);
+//! layer.forward(&stream, x.view(), y.view_mut(), &mut saved, &mut workspace)?;
+//! # Ok::<(), Error>(())
+//! ```
+
+mod choices;
+mod gate_grads;
+mod layer;
+mod memory;
+pub mod reference;
+mod routing;
+mod weights;
+
+pub use choices::{Combine, dispatch};
+use fusewire_core::jit::Unit;
+use fusewire_core::kernel::Coverage;
+pub use fusewire_core::types::*;
+pub use fusewire_core::{Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling};
+pub use fusewire_grouped_gemm::Operand;
+pub use layer::{Gradients, Layer};
+pub use routing::Routing;
+pub use weights::{quantize_weights, weights_layout};
+
+/// The variants of this crate's own kernels.
+#[doc(hidden)]
+pub fn catalogue(coverage: Coverage) -> Vec<Unit> {
+    let (route, gate_grads) = (coverage.select([routing::Route]), coverage.select([gate_grads::GateGrads]));
+    [route, gate_grads, choices::catalogue(coverage)].concat()
+}

@@ -1,0 +1,171 @@
+//! Sorting the tokens' choices by expert.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use fusewire_core::cudarc::driver::{CudaSlice, CudaStream};
+use fusewire_core::kernel::{Block, Call, Kernel, Program};
+use fusewire_core::{Buffer, Groups, MAX_EXTENT, Result, embed, ensure};
+
+/// Which rows of the experts' buffers belong to which token, on the device.
+///
+/// Each of a token's `top_k` choices becomes one row. Rows are ordered by expert, and within an expert by token and
+/// choice. There are always `tokens * top_k` rows; those of choices that have no expert here are spare, and come last.
+#[derive(Debug)]
+pub struct Routing {
+    tokens: usize,
+    top_k: usize,
+    groups: Groups,
+    rows: CudaSlice<i32>,
+    row_tokens: CudaSlice<i32>,
+    row_gates: CudaSlice<f32>,
+}
+
+impl Routing {
+    /// The most experts on one GPU.
+    pub const MAX_EXPERTS: usize = 1 << 16;
+
+    /// Allocates a routing in which no token has an expert yet.
+    pub fn new(stream: &Arc<CudaStream>, tokens: usize, top_k: usize, experts: usize) -> Result<Self> {
+        let rows = check(tokens, top_k, experts)?;
+        let nowhere = vec![-1; rows];
+        Ok(Self {
+            tokens,
+            top_k,
+            groups: Groups::from_sizes(stream, &vec![0; experts])?,
+            rows: stream.clone_htod(&nowhere)?,
+            row_tokens: stream.clone_htod(&nowhere)?,
+            row_gates: stream.alloc_zeros(rows)?,
+        })
+    }
+
+    /// As [`Groups::expecting_rows`], for when most choices are usually on other GPUs.
+    pub fn expecting_rows(self, rows: usize) -> Self {
+        Self { groups: self.groups.expecting_rows(rows), ..self }
+    }
+
+    /// Enqueues the sort. `ids` and `gates` are dense `[tokens, top_k]`.
+    ///
+    /// An id of -1 means that the expert is not on this GPU, and the choice is left out; a batch that is short can be
+    /// filled up with it. Any other id that is not an expert's is left out too, and raises the flag.
+    pub fn update<'a>(
+        &'a mut self,
+        stream: &'a CudaStream,
+        ids: impl Into<Buffer<'a, i32>>,
+        gates: impl Into<Buffer<'a, f32>>,
+    ) -> Result<()> {
+        let (ids, gates, Self { tokens, top_k, .. }) = (ids.into(), gates.into(), &*self);
+        let pairs = tokens * top_k;
+        for (name, len) in [("ids", ids.len()), ("gates", gates.len())] {
+            ensure!(
+                len == pairs,
+                Shape,
+                name,
+                "has {len} elements, but {tokens} tokens with {top_k} choices have {pairs}"
+            );
+        }
+        let (top_k, mut call) = (*top_k as u32, Call::new(stream)?);
+        let groups = call.write_groups(&mut self.groups)?;
+        let params = Params {
+            ids: call.read_buffer("ids", ids, pairs)?,
+            gates: call.read_buffer("gates", gates, pairs)?,
+            offsets: groups.offsets,
+            fault: groups.fault,
+            rows: call.write_buffer("routing", (&mut self.rows).into(), pairs)?,
+            row_tokens: call.write_buffer("routing", (&mut self.row_tokens).into(), pairs)?,
+            row_gates: call.write_buffer("routing", (&mut self.row_gates).into(), pairs)?,
+            pairs: pairs as u32,
+            top_k,
+            experts: groups.count,
+            unused: 0,
+        };
+        // SAFETY: each block writes one offset, and the rows are a permutation of the pairs, whatever the ids.
+        unsafe { call.launch(call.load(Route)?, u64::from(groups.count) + 1, &params) }
+    }
+
+    /// The number of tokens.
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    /// The choices of each token.
+    pub fn top_k(&self) -> usize {
+        self.top_k
+    }
+
+    /// The rows of each expert.
+    pub fn groups(&self) -> &Groups {
+        &self.groups
+    }
+
+    /// The row of each choice, as `[tokens, top_k]`, or -1 if it has no expert here.
+    pub fn rows(&self) -> &CudaSlice<i32> {
+        &self.rows
+    }
+
+    /// The token of each row, which is what a gather takes, or -1 for a spare row.
+    pub fn row_tokens(&self) -> &CudaSlice<i32> {
+        &self.row_tokens
+    }
+
+    /// The gate of each row, or 0 for a spare row.
+    pub fn row_gates(&self) -> &CudaSlice<f32> {
+        &self.row_gates
+    }
+
+    /// As [`Groups::take_fault`]. A bad id raises that flag too.
+    pub fn take_fault(&mut self, stream: &Arc<CudaStream>) -> Result<bool> {
+        self.groups.take_fault(stream)
+    }
+}
+
+/// Returns the number of rows.
+pub(crate) fn check(tokens: usize, top_k: usize, experts: usize) -> Result<usize> {
+    let (rows, most) = (tokens.saturating_mul(top_k), Routing::MAX_EXPERTS);
+    ensure!(top_k > 0, Value, "top_k", "is 0, but must be at least 1");
+    ensure!(experts > 0, Value, "experts", "is 0, but must be at least 1");
+    ensure!(experts <= most, Limit, "experts", "is {experts}, but the limit is {most}");
+    ensure!(
+        rows.max(top_k) <= MAX_EXTENT,
+        Limit,
+        "tokens",
+        "are {tokens} with {top_k} choices each, but rows are limited to {MAX_EXTENT}"
+    );
+    Ok(rows)
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Params {
+    ids: u64,
+    gates: u64,
+    offsets: u64,
+    fault: u64,
+    rows: u64,
+    row_tokens: u64,
+    row_gates: u64,
+    pairs: u32,
+    top_k: u32,
+    experts: u32,
+    unused: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Route;
+
+impl Kernel for Route {
+    type Params = Params;
+
+    fn program() -> &'static Program<Self> {
+        static PROGRAM: Program<Route> = Program::new(embed!("moe" / "route.cu"), &[]);
+        &PROGRAM
+    }
+
+    fn constants(&self) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
+
+    fn block(&self) -> Block {
+        Block::of(1024)
+    }
+}

@@ -1,0 +1,56 @@
+// The moves between tokens and the rows of their choices. A thread has eight columns of one token.
+//
+// Constants: COMBINE; TYPE; ALIGNED (every eight columns start at a multiple of 16 bytes).
+#include "common/line_io.cuh"
+
+struct Params {
+  Matrix tokens, routed;
+  const u32* rows;
+  const float* row_gates;  // if they are to be applied
+  u32 top_k, lines;        // of eight columns, in a row
+
+  DEVICE u32 row_of(u32 token, u32 choice) const { return choice < top_k ? rows[token * top_k + choice] : NONE; }
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+constexpr u32 IN_FLIGHT = 4;
+
+// Calls `visit` with the rows of a few choices at a time. A choice that has none has NONE.
+template <class Visit> DEVICE void for_rows_of(const Params& p, u32 token, Visit visit) {
+  for (u32 first = 0; first < p.top_k; first += IN_FLIGHT) {
+    u32 rows[IN_FLIGHT];
+    UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i) rows[i] = p.row_of(token, first + i);
+    visit(rows);
+  }
+}
+
+// Reading a token once and scattering it moves half as much as a gather, whose source would not stay in L2.
+DEVICE void dispatch(const Params& p, u32 token, u32 col, u32 count) {
+  const Line<TYPE> line = load_line<TYPE, ALIGNED>(p.tokens.row(token), col, count);
+  for_rows_of(p, token, [&](const u32(&rows)[IN_FLIGHT]) {
+    UNROLL for (u32 row : rows) store_line<TYPE, ALIGNED>(p.routed.row(row), col, line, row == NONE ? 0 : count);
+  });
+}
+
+// Each token fetches its rows. That needs no atomics, so the sum has a fixed order.
+DEVICE void combine(const Params& p, u32 token, u32 col, u32 count) {
+  float sums[8] = {};
+  for_rows_of(p, token, [&](const u32(&rows)[IN_FLIGHT]) {
+    Line<TYPE> lines[IN_FLIGHT];
+    UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i) {
+      lines[i] = load_line<TYPE, ALIGNED>(p.routed.row(rows[i]), col, rows[i] == NONE ? 0 : count);
+    }
+    UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i) {
+      const float gate = p.row_gates && rows[i] != NONE ? p.row_gates[rows[i]] : 1;
+      UNROLL for (u32 j = 0; j < 8; ++j) sums[j] = fmaf(gate, lines[i][j], sums[j]);
+    }
+  });
+  store_line<TYPE, ALIGNED>(p.tokens.row(token), col, make_line<TYPE>([&](u32 j) { return sums[j]; }), count);
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void choices(const __grid_constant__ Params p) {
+  await_earlier_kernels();
+  const u64 index = u64(blockIdx.x) * THREADS + threadIdx.x;
+  const u32 token = index / p.lines, col = (index - u64(token) * p.lines) * 8;
+  if (token < p.tokens.rows) (COMBINE ? combine : dispatch)(p, token, col, left_of(p.tokens.cols, col, 8));
+}
