@@ -13,7 +13,7 @@ fn main() -> anyhow::Result<()> {
         }
     };
     let mut criterion = Criterion::default().sample_size(10).configure_from_args();
-    for workload in workloads::load(None)?.iter().filter(|workload| jobs::exists(workload)) {
+    for workload in &workloads::load(None)? {
         let bytes = workload.least_bytes()?;
         let mut group = criterion.benchmark_group(&workload.name);
         group.throughput(if workload.is_gemm() {

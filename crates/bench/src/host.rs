@@ -40,10 +40,11 @@ pub fn compile_times() -> Result<Vec<Value>> {
 fn host_time(stream: &Stream, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
     const BURST: u32 = 50;
     let mut burst = || -> Result<f64> {
-        stream.synchronize()?;
         let start = Instant::now();
         (0..BURST).try_for_each(|_| call())?;
-        Ok(start.elapsed().as_secs_f64() * 1e6 / f64::from(BURST))
+        let held = start.elapsed();
+        stream.synchronize()?;
+        Ok(held.as_secs_f64() * 1e6 / f64::from(BURST))
     };
     Ok((median((0..31).map(|_| burst()).collect::<Result<_>>()?) * 100.0).round() / 100.0)
 }

@@ -43,6 +43,11 @@ impl Rotation {
         Ok(Self { graph: capture(stream, launch_all)?, jobs, stream: stream.clone() })
     }
 
+    /// The jobs in the graph.
+    pub fn jobs(&self) -> &[Box<dyn Job>] {
+        &self.jobs
+    }
+
     /// The time of one job, over `replays` replays that follow an untimed one.
     pub fn replay(&self, replays: u64) -> Result<Duration> {
         let record = || self.stream.record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use fusewire_core::MAX_EXTENT;
+use fusewire_core::{DType, MAX_EXTENT};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -22,6 +22,8 @@ pub struct Workload {
     /// The operation.
     pub op: String,
     routing: Option<String>,
+    /// What the routing's sizes are multiplied by.
+    times: Option<usize>,
     #[serde(skip)]
     sizes: Option<Vec<usize>>,
     /// The sides of square tensors, in place of a routing.
@@ -41,7 +43,9 @@ pub fn load(file: Option<&Path>) -> Result<Vec<Workload>> {
 fn parse(text: &str) -> Result<Vec<Workload>> {
     let File { routings, mut workloads } = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
     for workload in &mut workloads {
-        workload.sizes = workload.routing.as_ref().and_then(|name| routings.get(name)).cloned();
+        let sizes = workload.routing.as_ref().and_then(|name| routings.get(name));
+        let times = workload.times.unwrap_or(1);
+        workload.sizes = sizes.map(|sizes| sizes.iter().map(|size| size.saturating_mul(times)).collect());
     }
     Ok(workloads)
 }
@@ -54,6 +58,13 @@ impl Workload {
         Ok(number.with_context(|| {
             format!("\"{field}\" is {value}, but must be a whole number up to {MAX_EXTENT}")
         })? as usize)
+    }
+
+    /// The input type of a cast: BF16, unless `dtype` names F16 or F32.
+    pub fn dtype(&self) -> Result<DType> {
+        let Some(name) = self.numbers.get("dtype") else { return Ok(DType::BF16) };
+        let named = DType::WIDE.iter().find(|dtype| *name == dtype.to_string());
+        named.copied().with_context(|| format!("\"dtype\" is {name}, but must be one of {:?}", DType::WIDE))
     }
 
     /// Whether it names a routing.
@@ -99,9 +110,16 @@ impl Workload {
                 "dswiglu" => 10,
                 _ => 4,
             };
+            // In a wider or narrower type, the one or two inputs change.
+            let inputs = if self.op == "dbias_dgelu" { 2 } else { 1 };
+            let each = each + inputs * self.dtype()?.bytes(1) - inputs * 2;
             return Ok((self.number("rows")? * self.number("cols")?).saturating_mul(each));
         }
         let (rows, padded): (usize, usize) = (self.sizes()?.iter().sum(), self.padded_sizes()?.iter().sum());
+        if self.is_layer() {
+            let (hidden, tokens) = (self.number("hidden")?, rows / self.number("top_k")?.max(1));
+            return Ok(hidden.saturating_mul(12 * self.sizes()?.len() * self.number("inner")? + 8 * tokens));
+        }
         if self.is_gemm() {
             let (n, k, used) = (
                 self.number("n")?,
@@ -130,12 +148,18 @@ impl Workload {
         matches!(self.op.trim_end_matches("_fp8"), "fprop" | "dgrad" | "wgrad")
     }
 
-    /// The floating-point operations of a GEMM.
+    /// Whether it is a whole expert layer.
+    pub fn is_layer(&self) -> bool {
+        self.op.trim_end_matches("_fp8") == "moe_layer"
+    }
+
+    /// The floating-point operations of a GEMM, or of a layer's six.
     pub fn flops(&self) -> Result<f64> {
-        Ok(2.0
+        let (each, [a, b]) = if self.is_layer() { (18.0, ["hidden", "inner"]) } else { (2.0, ["n", "k"]) };
+        Ok(each
             * self.sizes()?.iter().sum::<usize>() as f64
-            * self.number("n")? as f64
-            * self.number("k")? as f64)
+            * self.number(a)? as f64
+            * self.number(b)? as f64)
     }
 }
 

@@ -9,6 +9,7 @@ use fusewire_bench::host;
 use fusewire_bench::jobs::{self, Stream};
 use fusewire_bench::timing::{self, Rotation};
 use fusewire_bench::workloads::{self, Workload};
+use fusewire_testkit::allocated_bytes;
 use serde_json::{Value, json};
 
 /// Times Fusewire's kernels and checks their results.
@@ -41,6 +42,7 @@ enum Measure {
 
 fn time_kernels(stream: &Stream, workload: &Workload, backend: &str, checked: bool) -> Result<Value> {
     let bytes = workload.least_bytes()?;
+    let before = allocated_bytes(stream)?;
     let rotation = Rotation::new(stream, bytes, || jobs::build(stream, workload, backend))?;
     let [min, _, _, _, us, _, _, _, max] = rotation.microseconds()?;
     if checked {
@@ -51,7 +53,12 @@ fn time_kernels(stream: &Stream, workload: &Workload, backend: &str, checked: bo
         "workload": workload.name, "peer": backend, "us": tenths(us), "min": tenths(min), "max": tenths(max),
         "gb_s": (bytes as f64 / us / 1e3).round() as u64, "checked": checked, "gpu": stream.context().name()?,
     });
-    if workload.is_gemm() {
+    if let Some(activations) = rotation.jobs()[0].activation_bytes() {
+        // Nothing is allocated during a step, so what a job holds is its peak.
+        line["peak_mib"] = json!(((allocated_bytes(stream)? - before) / rotation.jobs().len()) >> 20);
+        line["activation_mib"] = json!(activations >> 20);
+    }
+    if workload.is_gemm() || workload.is_layer() {
         line["tflop_s"] = json!((workload.flops()? / us / 1e6).round() as u64);
     }
     Ok(line)
@@ -77,10 +84,6 @@ fn main() -> Result<ExitCode> {
 
     let (stream, mut status) = (timing::stream()?, ExitCode::SUCCESS);
     for workload in &workloads {
-        if !jobs::exists(workload) {
-            eprintln!("{} skipped: Fusewire has no \"{}\"", workload.name, workload.op);
-            continue;
-        }
         for backend in jobs::backends(workload).iter().take(if quick { 1 } else { usize::MAX }) {
             let line = match measure {
                 Measure::Calls => host::call_cost(workload, backend),

@@ -1,7 +1,7 @@
 //! Fused casts to E4M3, in both directions.
 
 use anyhow::Result;
-use fusewire_testkit::{compare, download_block};
+use fusewire_testkit::{compare, device_normal_of, download_block};
 use fusewire_transpose::cudarc::driver::CudaSlice;
 use fusewire_transpose::*;
 use rayon::prelude::*;
@@ -49,10 +49,12 @@ pub(super) fn build(stream: &Stream, workload: &Workload) -> Result<Box<dyn Job>
         "block_128x128" => (None, cols, Scaling::Block128x128),
         _ => (None, cols, Scaling::PerTensor),
     };
-    let backward = nonlinearity.map(|f| normal(stream, rows, cols).map(|dy| (f, dy))).transpose()?;
+    let dtype = workload.dtype()?;
+    let input = |cols: usize| device_normal_of(stream, Shape::new(dtype, rows, cols), 1.0).map(Input::new);
+    let backward = nonlinearity.map(|f| input(cols).map(|dy| (f, dy))).transpose()?;
     let options =
         Options { sizes, backward, dbias: op.starts_with("dbias"), current: op == "current_scaling" };
-    Ok(Box::new(FusedCast::new(stream, normal(stream, rows, x_cols)?, scaling, options)?))
+    Ok(Box::new(FusedCast::new(stream, input(x_cols)?, scaling, options)?))
 }
 
 impl FusedCast {

@@ -3,6 +3,7 @@
 pub mod cast;
 pub mod gemm;
 pub mod hadamard;
+pub mod moe;
 pub mod padding;
 pub mod transpose;
 
@@ -29,6 +30,11 @@ pub trait Job {
 
     /// Holds its outputs against the CPU reference. Large ones are sampled, always with the last row.
     fn check(&self, stream: &Stream) -> Result<()>;
+
+    /// The bytes that a layer keeps besides its inputs and outputs.
+    fn activation_bytes(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// Our ways of running `workload`, by the names that results give them. The first is what a caller gets by default.
@@ -41,11 +47,6 @@ pub fn backends(workload: &Workload) -> &'static [&'static str] {
         _ if workload.is_gemm() => &["fusewire", "fusewire-portable"],
         _ => &["fusewire"],
     }
-}
-
-/// Whether Fusewire has the operation. The workload file also lists the layer that only the peers run.
-pub fn exists(workload: &Workload) -> bool {
-    workload.op != "moe_layer"
 }
 
 /// Sets up `workload` on fresh random data.
@@ -63,6 +64,7 @@ pub fn build(stream: &Stream, workload: &Workload, backend: &str) -> Result<Box<
         | "block_128x128"
         | "pad_then_block_1x128" => cast::build(stream, workload),
         "rht16_columns" | "rht16_amax" | "nvfp4_rht" | "fwht" => hadamard::build(stream, workload),
+        _ if workload.is_layer() => Ok(Box::new(moe::Step::new(stream, workload)?)),
         _ if workload.is_gemm() => gemm::build(stream, workload, backend),
         op => bail!("Fusewire has no operation \"{op}\""),
     }

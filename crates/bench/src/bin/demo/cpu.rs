@@ -3,80 +3,81 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use fusewire_core::kernel::group_ranges;
-use fusewire_core::{
-    DType, Direction, Grouping, HostTensor, Layout, Scaling, Shape, Shaped, padded_capacity,
-};
-use fusewire_grouped_gemm::Pass;
-use fusewire_grouped_gemm::reference::Product;
+use fusewire_core::{DType, Direction, HostTensor, Shape, Shaped, padded_capacity};
 use fusewire_hadamard::DEFAULT_SIGNS;
 use fusewire_hadamard::reference::{inverse_rht, rht};
+use fusewire_moe::reference::{Routing, Step};
+use fusewire_moe::weights_layout;
 use fusewire_padding::reference::{pad_groups, unpad_groups};
 use fusewire_testkit::{normal, poison, poisoned_quantized};
-use fusewire_transpose::reference::{Quantize, dequantize};
+use fusewire_transpose::reference::{Quantize, dequantize, gather};
 
-const SIZES: [usize; 4] = [130, 0, 65, 61];
-const N: usize = 96;
-const K: usize = 256;
+const TOKENS: usize = 128;
+const TOP_K: usize = 2;
+const EXPERTS: usize = 4;
+const HIDDEN: usize = 256;
+const INNER: usize = 96;
 
 /// The norm of the difference over the norm of `wanted`.
-fn relative_error(got: &HostTensor, wanted: &HostTensor) -> f32 {
-    let error: f32 = got.values().zip(wanted.values()).map(|(got, wanted)| (got - wanted).powi(2)).sum();
-    (error / wanted.values().map(|value| value * value).sum::<f32>().max(f32::MIN_POSITIVE)).sqrt()
+fn relative_error<T: Into<f64>>(
+    got: impl IntoIterator<Item = T>,
+    wanted: impl IntoIterator<Item = T>,
+) -> f64 {
+    let pairs = got.into_iter().map(T::into).zip(wanted.into_iter().map(T::into));
+    let (error, size) = pairs.fold((0.0, 0.0), |(error, size), (got, wanted): (f64, f64)| {
+        (error + (got - wanted).powi(2), size + wanted * wanted)
+    });
+    (error / size).sqrt()
 }
 
 /// Runs a step that returns its relative error, which may be up to `bound`.
-fn step(family: &str, name: &str, bound: f32, run: impl FnOnce() -> Result<f32>) -> Result<()> {
+fn step(family: &str, name: &str, bound: f64, run: impl FnOnce() -> Result<f64>) -> Result<()> {
     let start = Instant::now();
     let error = run()?;
     ensure!(error <= bound, "\"{name}\" has a relative error of {error}, above {bound}");
     println!(
-        "{family:13} {name:44} {:6.1} ms  relative error {error:.4}  checked",
+        "{family:9} {name:44} {:6.1} ms  relative error {error:.4}  checked",
         start.elapsed().as_secs_f64() * 1e3
     );
     Ok(())
 }
 
 pub fn run() -> Result<()> {
-    let rows = SIZES.iter().sum();
-    println!("{} experts, {rows} routed tokens, weights {N} x {K}\n", SIZES.len());
-    let (x, weights) =
-        (normal(Shape::new(DType::BF16, rows, K), 1), normal(Shape::new(DType::BF16, SIZES.len() * N, K), 2));
+    println!("{TOKENS} tokens, top {TOP_K} of {EXPERTS} experts, hidden {HIDDEN}, inner {INNER}\n");
+    let random = |rows: usize, cols: usize, seed: u64| normal(Shape::new(DType::BF16, rows, cols), seed);
+    let (x, dy) = (random(TOKENS, HIDDEN, 1), random(TOKENS, HIDDEN, 2));
+    let (up, down) = (random(EXPERTS * 2 * INNER, HIDDEN, 3), random(EXPERTS * HIDDEN, INNER, 4));
+    let ids: Vec<i32> = (0..TOKENS * TOP_K).map(|pair| (pair * pair % 11 % EXPERTS) as i32).collect();
+    let gates: Vec<f32> = random(TOKENS, TOP_K, 5).values().collect();
+    let routing = Routing::new(&ids, &gates, TOP_K, EXPERTS)?;
 
-    step("padding", "pad each expert's tokens, and unpad them", 0.0, || {
-        let mut padded = poison(Shape { rows: padded_capacity(rows, SIZES.len(), 128)?, ..x.shape() });
-        let mut back = poison(x.shape());
-        pad_groups(&x, &SIZES, 128, &mut padded)?;
-        unpad_groups(&padded, &SIZES, 128, &mut back)?;
-        Ok(relative_error(&back, &x))
+    // The output is linear in the gates, so their gradient must give back its product with dy.
+    step("moe", "forward and backward, against each other", 1e-9, || {
+        let Step { y, dgates, .. } = Step::new(&routing, &up, &down, &x, &dy)?;
+        let dot = |a: &[f64], b: &[f32]| a.iter().zip(b).map(|(a, &b)| a * f64::from(b)).sum::<f64>();
+        Ok(relative_error([dot(&dgates, &gates)], [dot(&y, &dy.values().collect::<Vec<f32>>())]))
     })?;
-    step("transpose", "cast them to FP8 columns, and dequantize", 1.0 / 16.0, || {
-        let layout = Layout::grouped(
-            Shape::new(DType::E4M3, rows, K),
-            Scaling::Block1x128,
-            Grouping::Routed(SIZES.len()),
-        )?;
-        let mut codes = poisoned_quantized(layout, Direction::BOTH);
-        Quantize::new(&x, DType::BF16).groups(&SIZES).run(&mut codes)?;
-        Ok(relative_error(&dequantize(&codes, Direction::Columnwise, Some(&SIZES), DType::F32)?, &x))
+    step("moe", "forward with FP8 weights, against BF16", 1.0 / 16.0, || {
+        let through_fp8 = |stack: &HostTensor| -> Result<HostTensor> {
+            let mut codes = poisoned_quantized(weights_layout(stack.shape(), EXPERTS)?, Direction::BOTH);
+            Quantize::new(stack, DType::BF16).run(&mut codes)?;
+            Ok(dequantize(&codes, Direction::Rowwise, None, DType::F32)?)
+        };
+        let got = Step::new(&routing, &through_fp8(&up)?, &through_fp8(&down)?, &x, &dy)?;
+        Ok(relative_error(got.y, Step::new(&routing, &up, &down, &x, &dy)?.y))
+    })?;
+
+    let rows = gather(&x, &routing.row_tokens);
+    step("padding", "pad each expert's rows, and unpad them", 0.0, || {
+        let mut padded = poison(Shape { rows: padded_capacity(ids.len(), EXPERTS, 128)?, ..rows.shape() });
+        let mut back = poison(rows.shape());
+        pad_groups(&rows, &routing.sizes, 128, &mut padded)?;
+        unpad_groups(&padded, &routing.sizes, 128, &mut back)?;
+        Ok(relative_error(back.values(), rows.values()))
     })?;
     step("hadamard", "16-point RHT of their columns, and back", 1.0 / 128.0, || {
-        let rotated = rht(&x, Direction::Columnwise, DEFAULT_SIGNS)?;
-        Ok(relative_error(&inverse_rht(&rotated, Direction::Columnwise, DEFAULT_SIGNS, x.shape())?, &x))
-    })?;
-    step("grouped-gemm", "forward, plain and with both inputs rotated", 1.0 / 128.0, || {
-        let (rotated_x, rotated_weights) =
-            (rht(&x, Direction::Rowwise, DEFAULT_SIGNS)?, rht(&weights, Direction::Rowwise, DEFAULT_SIGNS)?);
-        group_ranges(&SIZES, rows)?.into_iter().enumerate().try_fold(0.0, |worst: f32, (expert, tokens)| {
-            let forward = |x: &HostTensor, weights: &HostTensor| -> Result<HostTensor> {
-                Ok(Product::new(
-                    Pass::Forward,
-                    &x.rows(tokens.clone()),
-                    &weights.rows(expert * N..(expert + 1) * N),
-                )?
-                .rounded(DType::F32))
-            };
-            Ok(worst.max(relative_error(&forward(&rotated_x, &rotated_weights)?, &forward(&x, &weights)?)))
-        })
+        let rotated = rht(&rows, Direction::Columnwise, DEFAULT_SIGNS)?;
+        let back = inverse_rht(&rotated, Direction::Columnwise, DEFAULT_SIGNS, rows.shape())?;
+        Ok(relative_error(back.values(), rows.values()))
     })
 }

@@ -1,15 +1,12 @@
-//! The demo at Qwen3-30B-A3B's expert shape.
+//! The demo at a model's expert shape.
 
 use anyhow::{Context, Result};
-use fusewire_bench::jobs::cast::{FusedCast, Options};
-use fusewire_bench::jobs::gemm::Gemm;
-use fusewire_bench::jobs::hadamard::{ColumnRht, RotatedNvfp4, RowTransform};
+use fusewire_bench::jobs::hadamard::{RotatedNvfp4, RowTransform};
+use fusewire_bench::jobs::moe::Step;
 use fusewire_bench::jobs::padding::Packed;
 use fusewire_bench::jobs::{Job, Stream, normal};
 use fusewire_bench::timing::Rotation;
-use fusewire_bench::workloads;
-use fusewire_grouped_gemm::Pass;
-use fusewire_transpose::{Activation, Scaling};
+use fusewire_bench::workloads::{self, Workload};
 
 /// What a step's speed is measured in.
 enum Work {
@@ -17,78 +14,50 @@ enum Work {
     Flops(f64),
 }
 
-pub fn run(stream: &Stream) -> Result<()> {
-    let layer = workloads::load(None)?
-        .into_iter()
-        .find(|workload| workload.name == "fprop/qwen3")
-        .context("no Qwen3 workload")?;
-    let (sizes, n, k) = (layer.sizes()?, layer.number("n")?, layer.number("k")?);
-    let (rows, padded_rows): (usize, usize) = (sizes.iter().sum(), layer.padded_sizes()?.iter().sum());
+fn step(stream: &Stream, family: &str, name: &str, work: Work, job: impl Job + 'static) -> Result<()> {
+    let rotation = Rotation::of(stream, vec![Box::new(job)])?;
+    let [_, _, _, _, us, ..] = rotation.microseconds()?;
+    rotation.check().with_context(|| format!("\"{name}\" differs from its reference"))?;
+    let speed = match work {
+        Work::Bytes(bytes) => format!("{:5.0} GB/s", bytes as f64 / us / 1e3),
+        Work::Flops(flops) => format!("{:5.0} TFLOP/s", flops / us / 1e6),
+    };
+    println!("{family:9} {name:44} {us:8.1} µs  {speed:13}  checked");
+    Ok(())
+}
+
+pub fn run(stream: &Stream, model: &str) -> Result<()> {
+    let all = workloads::load(None)?;
+    let find = |op: &str| -> Result<&Workload> {
+        let name = format!("{op}/{model}");
+        all.iter().find(|workload| workload.name == name).with_context(|| format!("no workload {name}"))
+    };
+    let (bf16, fp8) = (find("moe_layer")?, find("moe_layer_fp8")?);
+    let (sizes, top_k, hidden) = (bf16.sizes()?, bf16.number("top_k")?, bf16.number("hidden")?);
+    let (rows, padded_rows): (usize, usize) = (sizes.iter().sum(), bf16.padded_sizes()?.iter().sum());
     println!(
-        "{}: {} experts, {rows} routed tokens, weights {n} x {k}\n",
+        "{}, {model}: {} tokens, top {top_k} of {} experts, hidden {hidden}, inner {}\n",
         stream.context().name()?,
-        sizes.len()
+        rows / top_k,
+        sizes.len(),
+        bf16.number("inner")?
     );
 
-    let (x, weights, dy) =
-        (normal(stream, rows, k)?, normal(stream, sizes.len() * n, k)?, normal(stream, rows, n)?);
-    let routed = Options { sizes: Some(sizes.to_vec()), ..Options::default() };
-    let dgelu =
-        Options { backward: Some((Activation::Gelu.into(), dy.clone())), dbias: true, ..routed.clone() };
-    let step = |family: &str, name: &str, work: Work, job: Box<dyn Job>| -> Result<()> {
-        let rotation = Rotation::of(stream, vec![job])?;
-        let [_, _, _, _, us, ..] = rotation.microseconds()?;
-        rotation.check().with_context(|| format!("\"{name}\" differs from its reference"))?;
-        let speed = match work {
-            Work::Bytes(bytes) => format!("{:5.0} GB/s", bytes as f64 / us / 1e3),
-            Work::Flops(flops) => format!("{:5.0} TFLOP/s", flops / us / 1e6),
-        };
-        println!("{family:13} {name:44} {us:7.1} µs  {speed:13}  checked");
-        Ok(())
-    };
-
-    let padded_bytes = || Work::Bytes(2 * k * (rows + padded_rows));
-    step(
-        "padding",
-        "pad each expert's tokens to 128 rows",
-        padded_bytes(),
-        Box::new(Packed::new(stream, true, x.clone(), sizes, 128)?),
-    )?;
-    let cast = FusedCast::new(stream, x.clone(), Scaling::Block1x128, routed)?;
-    step("transpose", "pad + cast them to FP8, in both directions", padded_bytes(), Box::new(cast))?;
-    let cast = FusedCast::new(stream, normal(stream, rows, n)?, Scaling::PerTensor, dgelu)?;
-    step("transpose", "dGELU + dbias + FP8 cast + transpose", Work::Bytes(6 * rows * n), Box::new(cast))?;
-    step(
-        "hadamard",
-        "16-point RHT of the tokens' columns",
-        Work::Bytes(4 * rows * k),
-        Box::new(ColumnRht::new(stream, x.clone())?),
-    )?;
-    let nvfp4 = RotatedNvfp4::new(stream, x.clone(), Some(sizes))?;
-    step(
-        "hadamard",
-        "NVFP4 cast of rows and of rotated columns",
-        Work::Bytes(3 * rows * k),
-        Box::new(nvfp4),
-    )?;
-    step(
-        "hadamard",
-        "Walsh-Hadamard transform of each token",
-        Work::Bytes(4 * rows * k),
-        Box::new(RowTransform::new(stream, x.clone())?),
-    )?;
-    for (precision, fp8) in [("BF16", false), ("FP8", true)] {
-        for (pass, inputs) in
-            [(Pass::Forward, [&x, &weights]), (Pass::Dgrad, [&dy, &weights]), (Pass::Wgrad, [&dy, &x])]
-        {
-            let gemm = Gemm::new(stream, pass, inputs.map(Clone::clone), sizes, fp8)?;
-            step(
-                "grouped-gemm",
-                &format!("{precision} {}", format!("{pass:?}").to_lowercase()),
-                Work::Flops(layer.flops()?),
-                Box::new(gemm),
-            )?;
-        }
+    for (precision, layer) in [("BF16", bf16), ("FP8", fp8)] {
+        let name = format!("route, forward and backward in {precision}");
+        step(stream, "moe", &name, Work::Flops(layer.flops()?), Step::new(stream, layer)?)?;
     }
-    Ok(())
+    let x = normal(stream, rows, hidden)?;
+    let moving = |bytes_in_column: usize| Work::Bytes(bytes_in_column * hidden);
+    let pad = Packed::new(stream, true, x.clone(), sizes, 128)?;
+    step(stream, "padding", "pad each expert's rows to 128", moving(2 * (rows + padded_rows)), pad)?;
+    let nvfp4 = RotatedNvfp4::new(stream, x.clone(), Some(sizes))?;
+    step(stream, "hadamard", "NVFP4 cast of rows and of rotated columns", moving(3 * rows), nvfp4)?;
+    step(
+        stream,
+        "hadamard",
+        "Walsh-Hadamard transform of each row",
+        moving(4 * rows),
+        RowTransform::new(stream, x)?,
+    )
 }
