@@ -44,15 +44,17 @@ extern "C" __global__ __launch_bounds__(THREADS) void route(const __grid_constan
   if (threadIdx.x == 0) p.offsets[expert] = start;
 
   // Few lanes own a pair at a time, so they only note it. All threads then finish the rows together.
+  // Rows and pairs are checked, in case another stream has changed the ids since they were counted.
   u32 next = start + warp_sum(lane_id() < warp_id() ? own_in[lane_id()] : 0);
   for_each_pair(p, [&](u32 pair, u32 key) {
     const u32 owners = __ballot_sync(ALL_LANES, key == expert);
-    if (key == expert) p.row_tokens[next + __popc(owners & (1u << lane_id()) - 1)] = pair;
+    const u32 row = next + __popc(owners & (1u << lane_id()) - 1);
+    if (key == expert && row < end) p.row_tokens[row] = pair;
     next += __popc(owners);
   });
   __syncthreads();
   for (u32 row = start + threadIdx.x; row < end; row += THREADS) {
-    const u32 pair = p.row_tokens[row];
+    const u32 pair = min(p.row_tokens[row], p.pairs - 1);
     const bool routed = expert < p.experts;
     if (!routed && p.ids[pair] != NONE) *p.fault = 1;
     p.rows[pair] = routed ? row : NONE;

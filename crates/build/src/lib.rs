@@ -1,5 +1,5 @@
 //! Drives nvcc for Fusewire's build scripts and for `cargo xtask`, so that both use the same flags and budgets.
-//! The Fusewire crates pin its exact version; applications have no need of it.
+//! The Fusewire crates pin its exact version; applications have no need of it, and any release may change it.
 //!
 //! ```no_run
 //! use fusewire_build::{Cutlass, Job, Nvcc, Output};

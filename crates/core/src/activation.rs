@@ -41,6 +41,7 @@ impl Activation {
     }
 
     /// Whether the GPU may differ from [`evaluate`](Self::evaluate) by rounding error.
+    #[doc(hidden)]
     pub const fn is_smooth(self) -> bool {
         !matches!(self, Self::Relu | Self::SquaredRelu)
     }

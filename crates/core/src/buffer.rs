@@ -173,7 +173,22 @@ impl<T> BufferMut<'_, T> {
         Self { memory: Memory::Raw(address), len, element: PhantomData }
     }
 
-    /// Lends it for a shorter time.
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Lends it as an input.
+    pub fn view(&self) -> Buffer<'_, T> {
+        Buffer { memory: self.memory.shared(), len: self.len, element: PhantomData }
+    }
+
+    /// Lends it as an output.
     pub fn view_mut(&mut self) -> BufferMut<'_, T> {
         BufferMut { memory: self.memory.reborrow(), len: self.len, element: PhantomData }
     }

@@ -66,6 +66,7 @@ pub enum Rule {
 impl Error {
     /// An [`Error::Invalid`]. `problem` continues a sentence that starts with `argument`.
     #[cold]
+    #[doc(hidden)]
     pub fn invalid(argument: &'static str, rule: Rule, problem: String) -> Self {
         Self::Invalid { argument, rule, problem }
     }

@@ -1,5 +1,6 @@
 //! Checked descriptors of matrices in device memory.
 
+use bytemuck::Pod;
 use cudarc::driver::{DevicePtr, DevicePtrMut};
 
 use crate::buffer::{Exclusive, Memory, Shared};
@@ -74,7 +75,7 @@ impl<'a> Tensor<'a> {
 
     /// Reads a buffer of any element type, such as plain bytes, as `shape`. `stride` counts elements of
     /// `shape.dtype`.
-    pub fn from_buffer<T>(buffer: Buffer<'a, T>, shape: Shape, stride: usize) -> Result<Self> {
+    pub fn from_buffer<T: Pod>(buffer: Buffer<'a, T>, shape: Shape, stride: usize) -> Result<Self> {
         let pitch = checked_pitch(shape, stride, buffer.len.saturating_mul(size_of::<T>()))?;
         Ok(Self { memory: buffer.memory, shape, pitch })
     }
@@ -110,7 +111,7 @@ impl<'a> TensorMut<'a> {
 
     /// Writes a buffer of any element type, such as plain bytes, as `shape`. `stride` counts elements of
     /// `shape.dtype`.
-    pub fn from_buffer<T>(buffer: BufferMut<'a, T>, shape: Shape, stride: usize) -> Result<Self> {
+    pub fn from_buffer<T: Pod>(buffer: BufferMut<'a, T>, shape: Shape, stride: usize) -> Result<Self> {
         let pitch = checked_pitch(shape, stride, buffer.len.saturating_mul(size_of::<T>()))?;
         Ok(Self { memory: buffer.memory, shape, pitch })
     }

@@ -11,7 +11,7 @@ use crate::Routing;
 const THREADS: u32 = 256;
 
 /// Copies each token of `x` to its rows of `out`. Both are F32, F16 or BF16, and the spare rows are not written.
-pub fn dispatch(stream: &CudaStream, routing: &Routing, x: Tensor<'_>, out: TensorMut<'_>) -> Result<()> {
+pub fn dispatch(stream: &CudaStream, x: Tensor<'_>, routing: &Routing, out: TensorMut<'_>) -> Result<()> {
     let (shape, mut call) = (x.shape(), Call::new(stream)?);
     out.shape().must_be("out", check_tokens(shape, routing.tokens(), routing.top_k())?)?;
     let matrices = [call.read("x", x)?, call.write("out", out)?];
@@ -32,7 +32,7 @@ pub struct Combine<'a> {
 
 impl<'a> Combine<'a> {
     /// `y` is F32, F16 or BF16, with the rows of `routing`. The spare ones are not read.
-    pub fn new(routing: &'a Routing, y: Tensor<'a>) -> Self {
+    pub fn new(y: Tensor<'a>, routing: &'a Routing) -> Self {
         Self { routing, y, gated: true }
     }
 
@@ -84,7 +84,7 @@ unsafe fn launch<'a>(
     let params = Params {
         tokens,
         routed,
-        rows: call.read_buffer("routing", routing.rows().into(), 0)?,
+        rows: call.read_buffer("routing", routing.choice_rows().into(), 0)?,
         row_gates: if way == Way::GatedSum {
             call.read_buffer("routing", routing.row_gates().into(), 0)?
         } else {

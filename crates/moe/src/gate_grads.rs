@@ -16,11 +16,11 @@ pub(crate) fn gate_grads(
     parts: Tensor<'_>,
     out: BufferMut<'_, f32>,
 ) -> Result<()> {
-    let (pairs, mut call) = (routing.rows().len(), Call::new(stream)?);
+    let (pairs, mut call) = (routing.choice_rows().len(), Call::new(stream)?);
     parts.shape().must_be("parts", Shape::new(DType::F32, pairs, parts.shape().cols))?;
     let params = Params {
         parts: call.read("parts", parts)?,
-        rows: call.read_buffer("routing", routing.rows().into(), pairs)?,
+        rows: call.read_buffer("routing", routing.choice_rows().into(), pairs)?,
         out: call.write_buffer("dgates", out, pairs)?,
         pairs: pairs as u32,
         unused: 0,

@@ -16,7 +16,7 @@ use fusewire_transpose::Cast;
 
 use crate::gate_grads::gate_grads;
 use crate::memory::{Arena, Backward, Codes, Extents, Forward};
-use crate::{Combine, Routing, dispatch};
+use crate::{Combine, Routing, dispatch, weights};
 
 /// SwiGLU experts under a routing. It only borrows, so make one for each step.
 ///
@@ -24,7 +24,7 @@ use crate::{Combine, Routing, dispatch};
 /// `[experts * hidden, inner]`. Both are BF16 or both F16, and the tokens are of that type. Or both are
 /// [FP8](crate::quantize_weights); the tokens are then BF16, and are cast to E4M3 in 1x128 blocks before each product.
 ///
-/// The passes use two buffers of bytes. `saved` carries activations from the forward pass to the backward pass. The
+/// The passes use two buffers of bytes, which start at multiples of 16. `saved` carries activations from the forward pass to the backward pass. The
 /// workspace carries nothing, so the layers of a model can share one.
 #[derive(Clone, Copy, Debug)]
 pub struct Layer<'a> {
@@ -75,20 +75,25 @@ impl<'a> Layer<'a> {
         let (up, down, experts) = (up.into(), down.into(), routing.groups().count());
         let (up_shape, down_shape) = (stack_shape("up", &up)?, stack_shape("down", &down)?);
         let (hidden, inner) = check_stacks(up_shape, down_shape, experts)?;
+        for (name, stack, shape) in [("up", &up, up_shape), ("down", &down, down_shape)] {
+            match stack {
+                Operand::Quantized(codes) => weights::check(name, codes.layout(), experts)?,
+                _ => shape.must_hold(name, &[DType::BF16, DType::F16])?,
+            }
+        }
         let fp8 = matches!(up, Operand::Quantized(_));
-        up_shape.must_hold("up", if fp8 { DType::FP8 } else { &[DType::BF16, DType::F16] })?;
         let dtype = if fp8 { DType::BF16 } else { up_shape.dtype };
-        let extents = Extents { rows: routing.rows().len(), experts, hidden, inner, dtype, fp8 };
+        let extents = Extents { rows: routing.choice_rows().len(), experts, hidden, inner, dtype, fp8 };
         let [saved_len, workspace_len] = extents.lens()?;
         Ok(Self { routing, up, down, extents, saved_len, workspace_len })
     }
 
-    /// The bytes of `saved`, at any address.
+    /// The bytes of `saved`.
     pub fn saved_len(&self) -> usize {
         self.saved_len
     }
 
-    /// The bytes of the workspace, at any address.
+    /// The bytes of the workspace.
     pub fn workspace_len(&self) -> usize {
         self.workspace_len
     }
@@ -127,7 +132,7 @@ impl<'a> Layer<'a> {
 
             let units = self.quantized(stream, units.view(), &mut unit_codes)?;
             GroupedGemm::forward(units, self.down).groups(groups).run(stream, y_rows.view_mut())?;
-            Combine::new(self.routing, y_rows.view()).gated(false).run(stream, y.view_mut())
+            Combine::new(y_rows.view(), self.routing).gated(false).run(stream, y.view_mut())
         })
     }
 
@@ -176,7 +181,7 @@ impl<'a> Layer<'a> {
 
             let dproduct = self.quantized(stream, dproduct.view(), &mut dproduct_codes)?;
             GroupedGemm::dgrad(dproduct, self.up).groups(groups).run(stream, dx_rows.view_mut())?;
-            Combine::new(self.routing, dx_rows.view()).gated(false).run(stream, dx.view_mut())?;
+            Combine::new(dx_rows.view(), self.routing).gated(false).run(stream, dx.view_mut())?;
             wgrad(dproduct, operand(Operand::gather(x, self.routing.row_tokens()), &x_codes), dup.view_mut())
         })
     }
@@ -206,7 +211,7 @@ impl<'a> Layer<'a> {
         if Config::choose(&problem, &Device::of(stream.context())?).cluster == 1 {
             return Ok(Operand::gather(tokens, rows));
         }
-        dispatch(stream, self.routing, tokens, spare.view_mut())?;
+        dispatch(stream, tokens, self.routing, spare.view_mut())?;
         Ok(spare.view().into())
     }
 

@@ -4,7 +4,8 @@ use std::marker::PhantomData;
 
 use fusewire_core::kernel::Call;
 use fusewire_core::{
-    Buffer, BufferMut, DType, Direction, Grouping, Layout, Part, Quantized, Result, Scaling, Shape, TensorMut,
+    Buffer, BufferMut, DType, Direction, Grouping, Layout, Part, Quantized, Result, Scaling, Shape,
+    TensorMut, ensure,
 };
 use fusewire_grouped_gemm::Swiglu;
 
@@ -77,10 +78,10 @@ impl Extents {
 
     /// The bytes of `saved` and of the workspace.
     pub fn lens(&self) -> Result<[usize; 2]> {
-        let [mut saved, mut forward, mut backward] = [0; 3].map(Arena::at);
+        let [mut saved, mut forward, mut backward] = <[Arena<'_>; 3]>::default();
         self.forward(&mut saved, &mut forward)?;
         self.backward(&mut backward)?;
-        Ok([saved.used, forward.used.max(backward.used)].map(|used| used.saturating_add(ALIGNMENT)))
+        Ok([saved.used, forward.used.max(backward.used)])
     }
 
     fn shape(&self, cols: usize) -> Shape {
@@ -107,8 +108,8 @@ impl Extents {
 
 const ALIGNMENT: usize = 256;
 
-/// Cuts a buffer into aligned tensors. They may be used while the call that bound the buffer lasts.
-#[derive(Clone)]
+/// Cuts a buffer into tensors. They may be used while the call that bound the buffer lasts.
+#[derive(Clone, Default)]
 pub(crate) struct Arena<'a> {
     start: u64,
     used: usize,
@@ -123,7 +124,7 @@ impl<'a> Arena<'a> {
         buffer: BufferMut<'a, u8>,
         len: usize,
     ) -> Result<Self> {
-        call.write_buffer(argument, buffer, len).map(Self::at)
+        Self::at(argument, call.write_buffer(argument, buffer, len)?)
     }
 
     /// Likewise, for tensors that will only be read.
@@ -133,11 +134,18 @@ impl<'a> Arena<'a> {
         buffer: Buffer<'a, u8>,
         len: usize,
     ) -> Result<Self> {
-        call.read_buffer(argument, buffer, len).map(Self::at)
+        Self::at(argument, call.read_buffer(argument, buffer, len)?)
     }
 
-    fn at(address: u64) -> Self {
-        Self { start: address.next_multiple_of(ALIGNMENT as u64), used: 0, buffer: PhantomData }
+    /// The start is not rounded up, so that the bytes mean the same wherever they are moved.
+    fn at(argument: &'static str, start: u64) -> Result<Self> {
+        ensure!(
+            start.is_multiple_of(16),
+            Memory,
+            argument,
+            "starts at {start:#x}, but needs a multiple of 16"
+        );
+        Ok(Self { start, ..Self::default() })
     }
 
     fn take(&mut self, shape: Shape) -> Result<TensorMut<'a>> {

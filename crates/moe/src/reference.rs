@@ -13,7 +13,7 @@ pub struct Routing {
     /// The rows of each expert.
     pub sizes: Vec<usize>,
     /// The row of each choice, or -1.
-    pub rows: Vec<i32>,
+    pub choice_rows: Vec<i32>,
     /// The token of each row, or -1.
     pub row_tokens: Vec<i32>,
     /// The gate of each row, or 0.
@@ -40,7 +40,7 @@ impl Routing {
             (rows[pair], row_tokens[row], row_gates[row]) = (row as i32, (pair / top_k) as i32, gates[pair]);
         }
         let fault = ids.iter().any(|&id| id != -1 && !is_expert(id));
-        Ok(Self { top_k, sizes, rows, row_tokens, row_gates, fault })
+        Ok(Self { top_k, sizes, choice_rows: rows, row_tokens, row_gates, fault })
     }
 
     /// [`dispatch`](crate::dispatch).
@@ -63,11 +63,13 @@ impl Routing {
     }
 
     fn tokens(&self) -> usize {
-        self.rows.len() / self.top_k
+        self.choice_rows.len() / self.top_k
     }
 
     fn rows_of(&self, token: usize) -> impl Iterator<Item = usize> {
-        self.rows[token * self.top_k..][..self.top_k].iter().filter_map(|&row| usize::try_from(row).ok())
+        self.choice_rows[token * self.top_k..][..self.top_k]
+            .iter()
+            .filter_map(|&row| usize::try_from(row).ok())
     }
 }
 
@@ -102,14 +104,17 @@ impl Expert {
         Ok(Self { hidden, inner, up: values(up), down: values(down) })
     }
 
-    /// `gate * down(silu(a) * b)`, where `[a, b] = up(x)`. It panics unless `x` has `hidden` values.
-    pub fn forward(&self, x: &[f64], gate: f64) -> Vec<f64> {
+    /// `gate * down(silu(a) * b)`, where `[a, b] = up(x)`. `x` has `hidden` values.
+    pub fn forward(&self, x: &[f64], gate: f64) -> Result<Vec<f64>> {
+        self.check("x", x)?;
         let units: Vec<f64> = self.pairs(x).map(|(a, b)| gate * a * sigmoid(a) * b).collect();
-        times(&self.down, self.hidden, &units)
+        Ok(times(&self.down, self.hidden, &units))
     }
 
-    /// The gradients of `dy · forward(x, gate)`. It panics unless both have `hidden` values.
-    pub fn backward(&self, x: &[f64], gate: f64, dy: &[f64]) -> ChoiceGradients {
+    /// The gradients of `dy · forward(x, gate)`. `dy` is like `x`.
+    pub fn backward(&self, x: &[f64], gate: f64, dy: &[f64]) -> Result<ChoiceGradients> {
+        self.check("x", x)?;
+        self.check("dy", dy)?;
         let (mut dgate, mut da, mut db, mut units) = (0.0, Vec::new(), Vec::new(), Vec::new());
         for ((a, b), dunit) in self.pairs(x).zip(transposed_times(&self.down, self.inner, dy)) {
             let (silu, slope) = (a * sigmoid(a), sigmoid(a) * (1.0 + a * sigmoid(-a)));
@@ -119,7 +124,19 @@ impl Expert {
             units.push(gate * silu * b);
         }
         let dproduct = [da, db].concat();
-        ChoiceGradients { dx: transposed_times(&self.up, self.hidden, &dproduct), dgate, dproduct, units }
+        Ok(ChoiceGradients { dx: transposed_times(&self.up, self.hidden, &dproduct), dgate, dproduct, units })
+    }
+
+    fn check(&self, argument: &'static str, token: &[f64]) -> Result<()> {
+        ensure!(
+            token.len() == self.hidden,
+            Shape,
+            argument,
+            "has {} values, but needs {}",
+            token.len(),
+            self.hidden
+        );
+        Ok(())
     }
 
     fn pairs(&self, x: &[f64]) -> impl Iterator<Item = (f64, f64)> {
@@ -168,16 +185,19 @@ impl Step {
             for row in row_dgates.len()..row_dgates.len() + size {
                 let (token, gate) = (routing.row_tokens[row] as usize, routing.row_gates[row].into());
                 let [x, dy] = [x, dy].map(|tokens| values(&tokens.rows(token..token + 1)));
-                let gradients = expert.backward(&x, gate, &dy);
-                add_outer(&mut step.y[token * hidden..], &[1.0], &expert.forward(&x, gate));
+                let gradients = expert.backward(&x, gate, &dy)?;
+                add_outer(&mut step.y[token * hidden..], &[1.0], &expert.forward(&x, gate)?);
                 add_outer(&mut step.dx[token * hidden..], &[1.0], &gradients.dx);
                 add_outer(&mut step.dup[index * expert.up.len()..], &gradients.dproduct, &x);
                 add_outer(&mut step.ddown[index * expert.down.len()..], &dy, &gradients.units);
                 row_dgates.push(gradients.dgate);
             }
         }
-        step.dgates =
-            routing.rows.iter().map(|&row| usize::try_from(row).map_or(0.0, |row| row_dgates[row])).collect();
+        step.dgates = routing
+            .choice_rows
+            .iter()
+            .map(|&row| usize::try_from(row).map_or(0.0, |row| row_dgates[row]))
+            .collect();
         Ok(step)
     }
 }
@@ -191,12 +211,10 @@ fn sigmoid(x: f64) -> f64 {
 }
 
 fn times(matrix: &[f64], rows: usize, x: &[f64]) -> Vec<f64> {
-    assert_eq!(matrix.len(), rows * x.len());
     (0..rows).map(|row| matrix[row * x.len()..].iter().zip(x).map(|(m, x)| m * x).sum()).collect()
 }
 
 fn transposed_times(matrix: &[f64], cols: usize, y: &[f64]) -> Vec<f64> {
-    assert_eq!(matrix.len(), y.len() * cols);
     let mut sums = vec![0.0; cols];
     y.iter().enumerate().for_each(|(row, &y)| add_outer(&mut sums, &[y], &matrix[row * cols..][..cols]));
     sums

@@ -16,7 +16,7 @@ pub struct Routing {
     tokens: usize,
     top_k: usize,
     groups: Groups,
-    rows: CudaSlice<i32>,
+    choice_rows: CudaSlice<i32>,
     row_tokens: CudaSlice<i32>,
     row_gates: CudaSlice<f32>,
 }
@@ -33,7 +33,7 @@ impl Routing {
             tokens,
             top_k,
             groups: Groups::from_sizes(stream, &vec![0; experts])?,
-            rows: stream.clone_htod(&nowhere)?,
+            choice_rows: stream.clone_htod(&nowhere)?,
             row_tokens: stream.clone_htod(&nowhere)?,
             row_gates: stream.alloc_zeros(rows)?,
         })
@@ -71,7 +71,7 @@ impl Routing {
             gates: call.read_buffer("gates", gates, pairs)?,
             offsets: groups.offsets,
             fault: groups.fault,
-            rows: call.write_buffer("routing", (&mut self.rows).into(), pairs)?,
+            rows: call.write_buffer("routing", (&mut self.choice_rows).into(), pairs)?,
             row_tokens: call.write_buffer("routing", (&mut self.row_tokens).into(), pairs)?,
             row_gates: call.write_buffer("routing", (&mut self.row_gates).into(), pairs)?,
             pairs: pairs as u32,
@@ -79,7 +79,7 @@ impl Routing {
             experts: groups.count,
             unused: 0,
         };
-        // SAFETY: each block writes one offset, and the rows are a permutation of the pairs, whatever the ids.
+        // SAFETY: each block writes one offset, and the kernel keeps pairs and rows below `pairs`.
         unsafe { call.launch(call.load(Route)?, u64::from(groups.count) + 1, &params) }
     }
 
@@ -99,8 +99,8 @@ impl Routing {
     }
 
     /// The row of each choice, as `[tokens, top_k]`, or -1 if it has no expert here.
-    pub fn rows(&self) -> &CudaSlice<i32> {
-        &self.rows
+    pub fn choice_rows(&self) -> &CudaSlice<i32> {
+        &self.choice_rows
     }
 
     /// The token of each row, which is what a gather takes, or -1 for a spare row.

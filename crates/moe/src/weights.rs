@@ -1,7 +1,7 @@
 //! The FP8 form of a weight stack.
 
 use fusewire_core::cudarc::driver::CudaStream;
-use fusewire_core::{DType, Grouping, Layout, Quantized, Result, Scaling, Shape, Tensor, TensorMut};
+use fusewire_core::{DType, Grouping, Layout, Quantized, Result, Scaling, Shape, Tensor, TensorMut, ensure};
 use fusewire_transpose::Cast;
 
 /// The layout in which a [`Layer`](crate::Layer) reads a stack of `shape` in FP8: E4M3 with 128x128 scales.
@@ -16,5 +16,13 @@ pub fn quantize_weights(
     weights: Tensor<'_>,
     out: Quantized<TensorMut<'_>>,
 ) -> Result<()> {
+    check("out", out.layout(), out.layout().group_count())?;
     Cast::new(weights).run(stream, out)
+}
+
+/// Refuses any layout but a [`weights_layout`].
+pub(crate) fn check(argument: &'static str, layout: Layout, experts: usize) -> Result<()> {
+    let wanted = weights_layout(layout.shape(), experts)?;
+    ensure!(layout == wanted, Value, argument, "has {layout:?}, but must have {wanted:?}");
+    Ok(())
 }

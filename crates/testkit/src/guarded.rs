@@ -65,9 +65,9 @@ impl Guarded {
         Self::new(stream, &HostTensor::from_slice(values, 1, values.len()).unwrap(), Placement::Strided)
     }
 
-    /// A workspace of `len` bytes of poison, at an odd address.
+    /// A workspace of `len` bytes of poison, 16 bytes past an aligned address.
     pub fn bytes(stream: &Arc<CudaStream>, len: usize) -> Self {
-        Self::poisoned(stream, Shape::new(DType::E4M3, 1, len), Placement::Shifted)
+        Self::poisoned(stream, Shape::new(DType::E4M3, 1, len), Placement::Strided)
     }
 
     /// The bytes of its first row.

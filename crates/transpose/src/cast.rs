@@ -154,7 +154,7 @@ impl<'a> Cast<'a> {
             ..Params::zeroed()
         };
         if let Some(Nonlinearity::ClampedSwiglu(clamp)) = fused.nonlinearity {
-            params.clamp = clamp;
+            params.clamp = [clamp.limit, clamp.alpha, clamp.offset];
         }
         // Each half of a gated input must have whole lines of its own, and then it is as wide as the output or `dy`.
         config.aligned = params.x.has_whole_lines()

@@ -8,7 +8,7 @@ use fusewire_core::kernel::{
 use fusewire_core::reference::ScaleRule;
 use fusewire_core::{Activation, DType, Scaling, constants, embed, variants};
 
-use crate::{Clamp, Nonlinearity};
+use crate::Nonlinearity;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -25,7 +25,8 @@ pub(crate) struct Params {
     pub noop: u64,
     pub partial_sums: u64,
     pub rule: ScaleRule,
-    pub clamp: Clamp,
+    /// The limit, alpha and offset.
+    pub clamp: [f32; 3],
     pub scale_is_amax: u32,
 }
 

@@ -1,6 +1,5 @@
 //! The functions that a cast can apply on its way.
 
-use bytemuck::{Pod, Zeroable};
 use fusewire_core::{Activation, Result, Shape, ensure};
 
 /// What [`Cast::forward`](crate::Cast::forward) applies, and [`Cast::backward`](crate::Cast::backward)
@@ -19,8 +18,7 @@ pub enum Nonlinearity {
 
 /// The options of clamped SwiGLU: `A * sigmoid(alpha * A) * (clamp(b, -limit, limit) + offset)`, where
 /// `A = min(a, limit)`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
-#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Clamp {
     pub(crate) limit: f32,
     pub(crate) alpha: f32,

@@ -137,7 +137,7 @@ impl<'a> Quantize<'a> {
     /// Writes what the cast writes, and leaves the rest of `out` as it is.
     pub fn run(self, out: &mut Quantized<HostTensor>) -> Result<()> {
         let layout = out.layout();
-        let (dtype, scaling, groups) = (layout.shape().dtype, layout.scaling(), layout.groups());
+        let (dtype, scaling, groups) = (layout.shape().dtype, layout.scaling(), layout.group_count());
         layout.shape().must_be("out", Shape { dtype, ..self.values.shape() })?;
         let scales = self.scale.map_or(groups, <[f32]>::len);
         ensure!(scales >= groups, Shape, "scale", "has {scales} elements, but needs {groups}");

@@ -26,7 +26,8 @@ impl<'a> Transpose<'a> {
         Self { x, options: ScaleOptions::default(), dbias: None }
     }
 
-    /// Also sums the columns of an FP8 `x`, as [`Cast::dbias`](crate::Cast::dbias) does.
+    /// Also sums the columns of an FP8 `x`, as [`Cast::dbias`](crate::Cast::dbias) does. The workspace is that of
+    /// `Layout::new(x.shape(), Scaling::PerTensor)`.
     pub fn dbias(self, dbias: TensorMut<'a>, workspace: impl Into<BufferMut<'a, f32>>) -> Self {
         Self { dbias: Some(Dbias { out: dbias, workspace: workspace.into() }), ..self }
     }

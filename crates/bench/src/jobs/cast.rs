@@ -65,9 +65,9 @@ impl FusedCast {
         Ok(Self {
             groups: options.sizes.as_ref().map(|sizes| Groups::from_sizes(stream, sizes)).transpose()?,
             out: Quantized::zeros(stream, layout, Direction::BOTH)?,
-            scale: stream.clone_htod(&vec![SCALE; layout.groups()])?,
-            amax: stream.alloc_zeros(layout.groups())?,
-            dbias: DeviceTensor::zeros(stream, Shape { rows: layout.groups(), ..x.shape() })?,
+            scale: stream.clone_htod(&vec![SCALE; layout.group_count()])?,
+            amax: stream.alloc_zeros(layout.group_count())?,
+            dbias: DeviceTensor::zeros(stream, Shape { rows: layout.group_count(), ..x.shape() })?,
             workspace: dbias_workspace(stream, &layout)?,
             x,
             options,

@@ -132,7 +132,8 @@ impl Step {
             let choice = |pair: usize| -> Result<[Vec<f64>; 2]> {
                 let [up, down] = self.units_of(stream, &self.weights, ids[pair] as usize, 0..inner)?;
                 let expert = Expert::new(&up, &down)?;
-                let (y, gradients) = (expert.forward(&x, 1.0), expert.backward(&x, gates[pair].into(), &dy));
+                let (y, gradients) =
+                    (expert.forward(&x, 1.0)?, expert.backward(&x, gates[pair].into(), &dy)?);
                 // The gate's gradient is y · dy, whose terms cancel: its error goes with their size.
                 let size = y.iter().zip(&dy).map(|(y, dy)| (y * dy).powi(2)).sum::<f64>().sqrt();
                 let error = (f64::from(dgates[pair]) - gradients.dgate).abs();

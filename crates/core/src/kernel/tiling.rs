@@ -41,7 +41,7 @@ impl Tiling {
     /// The tiles of a quantized tensor. `groups` is its routing, which exactly the routed layouts have.
     pub fn of_layout<'a>(call: &mut Call<'a>, layout: &Layout, groups: Option<&'a Groups>) -> Result<Self> {
         layout.check_routing("groups", groups.map(Groups::count))?;
-        let (rows, count) = (layout.shape().rows, layout.groups());
+        let (rows, count) = (layout.shape().rows, layout.group_count());
         let equal = GroupsRecord { count: count as u32, rows: rows as u32, ..GroupsRecord::default() };
         Ok(Self {
             groups: groups.map_or(Ok(equal), |groups| call.groups(groups, rows))?,

@@ -187,7 +187,7 @@ impl Layout {
     }
 
     /// The number of groups; 1 for a whole tensor.
-    pub fn groups(&self) -> usize {
+    pub fn group_count(&self) -> usize {
         match self.grouping {
             Grouping::Whole => 1,
             Grouping::Stacked(count) | Grouping::Routed(count) => count,
@@ -224,7 +224,7 @@ impl Layout {
 
     /// The shape of one direction's amaxes, which only NVFP4 has.
     pub fn amax_shape(&self) -> Option<Shape> {
-        self.scaling.is_nvfp4().then(|| Shape::new(DType::F32, 1, self.groups()))
+        self.scaling.is_nvfp4().then(|| Shape::new(DType::F32, 1, self.group_count()))
     }
 
     /// The extents of the scales, with no address yet.
@@ -237,7 +237,7 @@ impl Layout {
         };
         let (lines, blocks) = (lines.div_ceil(height) as u32, along.div_ceil(length) as u32);
         let (lines, blocks, line_multiple, block_multiple) = match self.scaling {
-            Scaling::PerTensor => (1, self.groups() as u32, 1, 1),
+            Scaling::PerTensor => (1, self.group_count() as u32, 1, 1),
             Scaling::Block1x128 => (lines, blocks, 4, 1),
             Scaling::Block128x128 => (lines, blocks, 1, 4),
             _ => (lines, blocks, 128, 4),
@@ -283,7 +283,7 @@ impl Layout {
     #[doc(hidden)]
     pub fn group_rows(&self, sizes: Option<&[usize]>) -> Result<Vec<Range<usize>>> {
         self.check_routing("sizes", sizes.map(<[usize]>::len))?;
-        let even = vec![self.shape.rows.checked_div(self.groups()).unwrap_or(0); self.groups()];
+        let even = vec![self.shape.rows.checked_div(self.group_count()).unwrap_or(0); self.group_count()];
         group_ranges(sizes.unwrap_or(&even), self.shape.rows)
     }
 

@@ -49,8 +49,8 @@ impl<'a> Amax<'a> {
             tiling: Tiling::of_layout(&mut call, &layout, self.groups)?,
             x: call.read("x", self.x)?,
             amax: [
-                call.write_buffer("before", outputs.0, layout.groups())?,
-                call.write_buffer("after", outputs.1, layout.groups())?,
+                call.write_buffer("before", outputs.0, layout.group_count())?,
+                call.write_buffer("after", outputs.1, layout.group_count())?,
             ],
             signs: self.signs.into(),
             ..Params::zeroed()

@@ -88,7 +88,7 @@ impl<'a> Nvfp4Cast<'a> {
         };
         for (side, given) in self.amax.into_iter().enumerate() {
             params.amax[side] = given.map_or(Ok(params.out.sides[side].amax), |amax| {
-                call.read_buffer("amax", amax, layout.groups())
+                call.read_buffer("amax", amax, layout.group_count())
             })?;
         }
         let config = Config {
@@ -106,7 +106,7 @@ impl<'a> Nvfp4Cast<'a> {
             if missing.contains(&true) {
                 amax::launch(&call, config.amax_pass(missing), &params)?;
             }
-            call.launch(cast, params.tiling.blocks().max(layout.groups().min(1) as u64), &params)
+            call.launch(cast, params.tiling.blocks().max(layout.group_count().min(1) as u64), &params)
         }
     }
 }

@@ -29,7 +29,10 @@ fn the_routing_is_the_references_and_flags_bad_ids() {
             let offsets = stream.clone_dtoh(routing.groups().offsets()).unwrap();
             let sizes: Vec<usize> = offsets.windows(2).map(|pair| (pair[1] - pair[0]) as usize).collect();
             assert!(offsets[0] == 0 && sizes == wanted.sizes, "{tokens} tokens");
-            assert!(stream.clone_dtoh(routing.rows()).unwrap() == wanted.rows, "{tokens} tokens");
+            assert!(
+                stream.clone_dtoh(routing.choice_rows()).unwrap() == wanted.choice_rows,
+                "{tokens} tokens"
+            );
             assert!(stream.clone_dtoh(routing.row_tokens()).unwrap() == wanted.row_tokens, "{tokens} tokens");
             assert!(stream.clone_dtoh(routing.row_gates()).unwrap() == wanted.row_gates, "{tokens} tokens");
             assert_eq!(routing.take_fault(&stream).unwrap(), wanted.fault, "{tokens} tokens, last id {last}");
@@ -54,12 +57,12 @@ fn dispatch_and_combine_are_the_references_and_leave_spare_rows_alone() {
             for (placement, gated) in Placement::ALL.into_iter().zip([true, false, true]) {
                 let mut out = Guarded::poisoned(&stream, Shape::new(dtype, tokens, cols), placement);
                 let rows = Guarded::new(&stream, &y, placement);
-                Combine::new(&routing, rows.view()).gated(gated).run(&stream, out.view_mut()).unwrap();
+                Combine::new(rows.view(), &routing).gated(gated).run(&stream, out.view_mut()).unwrap();
                 compare::identical(&out.download(), &wanted.combine(&y, gated).unwrap()).in_case(y.shape());
 
                 let (mut routed, mut copied) =
                     (Guarded::poisoned(&stream, y.shape(), placement), poison(y.shape()));
-                dispatch(&stream, &routing, out.view(), routed.view_mut()).unwrap();
+                dispatch(&stream, out.view(), &routing, routed.view_mut()).unwrap();
                 wanted.dispatch(&out.download(), &mut copied).unwrap();
                 compare::identical(&routed.download(), &copied).in_case(y.shape());
             }
@@ -78,8 +81,8 @@ fn huge_tokens_go_there_and_back() {
     routing.update(&stream, &ids, &gates).unwrap();
     let mut out = DeviceTensor::zeros(&stream, y.shape()).unwrap();
     let mut routed = DeviceTensor::zeros(&stream, y.shape()).unwrap();
-    dispatch(&stream, &routing, y.view(), routed.view_mut()).unwrap();
-    Combine::new(&routing, routed.view()).run(&stream, out.view_mut()).unwrap();
+    dispatch(&stream, y.view(), &routing, routed.view_mut()).unwrap();
+    Combine::new(routed.view(), &routing).run(&stream, out.view_mut()).unwrap();
     let [got, wanted] =
         [&out, &y].map(|tensor| download_block(&stream, tensor, rows - 2..rows, 0..cols).unwrap());
     compare::identical(&got, &wanted).in_case("the last tokens");
@@ -186,13 +189,23 @@ fn bad_input_is_refused_with_the_outputs_untouched() {
     assert_refused(Layer::new(&routing, up.view(), tensor(DType::F16, 32, 32).view()), "down", Rule::DType);
     let mut outputs = [&x, &up, &down].map(|like| Guarded::poisoned(&stream, like.shape(), Placement::Dense));
     let [out, dup, ddown] = &mut outputs;
-    assert_refused(Combine::new(&routing, x.view()).run(&stream, out.view_mut()), "y", Rule::Shape);
+    assert_refused(Combine::new(x.view(), &routing).run(&stream, out.view_mut()), "y", Rule::Shape);
 
     // The backward pass finds out only at its second dgrad that `up` has no columnwise part.
     let codes = |stack: &DeviceTensor, directions| {
         Quantized::zeros(&stream, weights_layout(stack.shape(), 2).unwrap(), directions).unwrap()
     };
     let (up_codes, down_codes) = (codes(&up, &[Direction::Rowwise]), codes(&down, Direction::BOTH));
+    assert_refused(
+        Layer::new(&routing, up_codes.view(), tensor(DType::E4M3, 32, 32).view()),
+        "down",
+        Rule::DType,
+    );
+    let per_tensor =
+        Layout::grouped(down_codes.layout().shape(), Scaling::PerTensor, Grouping::Stacked(2)).unwrap();
+    let mut per_tensor = Quantized::zeros(&stream, per_tensor, Direction::BOTH).unwrap();
+    assert_refused(quantize_weights(&stream, down.view(), per_tensor.view_mut()), "out", Rule::Value);
+    assert_refused(Layer::new(&routing, up_codes.view(), per_tensor.view()), "down", Rule::Value);
     let layer = Layer::new(&routing, up_codes.view(), down_codes.view()).unwrap();
     let (mut saved, mut workspace) = (layer.saved(&stream).unwrap(), layer.workspace(&stream).unwrap());
     assert_refused(
@@ -202,6 +215,9 @@ fn bad_input_is_refused_with_the_outputs_untouched() {
     );
     let short = layer.forward(&stream, x.view(), out.view_mut(), &mut saved.slice_mut(1..), &mut workspace);
     assert_refused(short, "saved", Rule::Shape);
+    let mut longer = stream.alloc_zeros::<u8>(saved.len() + 1).unwrap();
+    let odd = layer.forward(&stream, x.view(), out.view_mut(), &mut longer.slice_mut(1..), &mut workspace);
+    assert_refused(odd, "saved", Rule::Memory);
     let gradients = Gradients::new(out.view_mut(), &mut floats, dup.view_mut(), ddown.view_mut());
     assert_refused(
         layer.backward(&stream, x.view(), x.view(), gradients, &saved, &mut workspace),

@@ -30,7 +30,7 @@ proptest! {
         let used: usize = routing.sizes.iter().sum();
         let keys: Vec<_> = routing.row_tokens[..used].iter().map(|&token| (ids[token as usize], token)).collect();
         prop_assert!(keys.is_sorted_by(|a, b| a < b) && routing.row_tokens[used..].iter().all(|&token| token == -1));
-        for (pair, (&id, &row)) in ids.iter().zip(&routing.rows).enumerate() {
+        for (pair, (&id, &row)) in ids.iter().zip(&routing.choice_rows).enumerate() {
             prop_assert_eq!(row >= 0, (0..experts as i32).contains(&id));
             prop_assert!(row < 0 || routing.row_gates[row as usize] == pair as f32);
         }
@@ -44,9 +44,9 @@ proptest! {
         let [x, dy, way] = [3, 4, 5].map(|salt| widened(&tensor(1, hidden, salt)));
         let along = |t: f64| {
             let x: Vec<f64> = x.iter().zip(&way).map(|(x, way)| x + t * way).collect();
-            dot(&dy, &expert.forward(&x, gate + t))
+            dot(&dy, &expert.forward(&x, gate + t).unwrap())
         };
-        let gradients = expert.backward(&x, gate, &dy);
+        let gradients = expert.backward(&x, gate, &dy).unwrap();
         prop_assert!(((along(1e-6) - along(-1e-6)) / 2e-6 - dot(&gradients.dx, &way) - gradients.dgate).abs() < 1e-5);
     }
 }

@@ -57,7 +57,7 @@ pub fn in_fp8(problem: &Problem) -> [HostTensor; 5] {
         ddown.row_bytes_mut(of_down).copy_from_slice(product(Pass::Wgrad, &dy, &units).bytes());
     }
     let dgates: Vec<f32> =
-        routing.rows.iter().map(|&row| usize::try_from(row).map_or(0.0, |row| dgates[row])).collect();
+        routing.choice_rows.iter().map(|&row| usize::try_from(row).map_or(0.0, |row| dgates[row])).collect();
     let [y, dx] = [y, dx].map(|rows| routing.combine(&rows, false).unwrap());
     [y, dx, HostTensor::from_slice(&dgates, 1, dgates.len()).unwrap(), dup, ddown]
 }

@@ -130,7 +130,7 @@ impl Recipe {
             .filter(|_| dy.is_none())
             .map_or(x.shape(), |f| f.output_shape(x.shape()).unwrap());
         let layout = self.layout(Shape { rows: self.gather.as_ref().map_or(shape.rows, Vec::len), ..shape });
-        let count = layout.groups();
+        let count = layout.group_count();
         let upload = |host: &HostTensor| Guarded::new(stream, host, self.placement);
         let (x, dy) = (upload(x), dy.map(upload));
         let mut out =
