@@ -6,6 +6,13 @@
 using SwigluExit = Either<PASS == Pass::Forward, SwigluForwardExit, SwigluBackwardExit>;
 using ChosenExit = Either<EXIT == Exit::Slices, SliceExit, Either<EXIT == Exit::Boxes, BoxExit, SwigluExit>>;
 
+// Every height has a loop of its own. Debug builds, which compile far more slowly, round up to fewer.
+#ifdef __CUDACC_DEBUG__
+constexpr u32 LOOP_STEP = BOX_ROWS;
+#else
+constexpr u32 LOOP_STEP = HEIGHT_STEP;
+#endif
+
 DEVICE void consume(const Params& p, Shared& shared, u32 consumer) {
   TileQueue queue(shared);
   Either<FP8, Promoter, Multiplier> multiplier(shared, consumer);
@@ -20,7 +27,7 @@ DEVICE void consume(const Params& p, Shared& shared, u32 consumer) {
       const float zeros[TILE_ROWS / 2] = {};
       exit.take(p, tile, zeros);
     } else {
-      with_constant<HEIGHT_STEP, TILE_ROWS>(tile.rows, [&](auto height) {
+      with_constant<LOOP_STEP, TILE_ROWS>(tile.rows, [&](auto height) {
         float sums[decltype(height)::VALUE / 2];
         multiplier.multiply(tile, sums);
         exit.take(p, tile, sums);

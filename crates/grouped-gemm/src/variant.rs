@@ -88,12 +88,14 @@ impl Product {
         }
     }
 
-    /// BF16 or E4M3 in one buffer of groups, to BF16, with no epilogue.
+    /// BF16, or E4M3 with the usual blocks, in one buffer of groups, to BF16, with no bias, GELU or accumulation. In
+    /// wgrad only `x` may be gathered.
     fn is_default(&self) -> bool {
-        matches!(
-            self.dtypes,
-            [DType::BF16, DType::BF16, DType::BF16] | [DType::E4M3, DType::E4M3, DType::BF16]
-        ) && !self.storages.contains(&Storage::Listed)
+        let wgrad = self.pass == Pass::Wgrad;
+        let fp8 = self.dtypes == [DType::E4M3, DType::E4M3, DType::BF16] && self.c_line_scales == wgrad;
+        (fp8 || self.dtypes == [DType::BF16; 3])
+            && !self.storages.contains(&Storage::Listed)
+            && !(wgrad && self.storages[0] == Storage::Gathered)
             && (self.bias, self.gelu, self.accumulate) == (None, false, false)
     }
 

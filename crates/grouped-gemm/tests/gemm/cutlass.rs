@@ -56,6 +56,27 @@ mod gpu {
 
     #[test]
     #[ignore = "needs a GPU"]
+    fn swiglu_follows_its_product() {
+        let stream = gpu();
+        let [x, weights] = [70, 2 * 128].map(|rows| device_normal(&stream, rows, 32).unwrap());
+        let (groups, mut workspace) =
+            (Groups::from_sizes(&stream, &[5, 65]).unwrap(), cutlass_workspace(&stream, 2).unwrap());
+        let [mut plain, mut saved, mut units] = [128, 128, 64]
+            .map(|cols| Guarded::poisoned(&stream, Shape::new(DType::BF16, 70, cols), Placement::Dense));
+        let forward = || GroupedGemm::forward(x.view(), weights.view()).groups(&groups);
+        forward().cutlass(&mut workspace).run(&stream, plain.view_mut()).unwrap();
+        forward()
+            .cutlass(&mut workspace)
+            .swiglu(Swiglu::forward(saved.view_mut()))
+            .run(&stream, units.view_mut())
+            .unwrap();
+        assert_eq!(saved.download(), plain.download());
+        compare::close(&units.download(), &reference::swiglu(&plain.download(), None).unwrap(), 0.01)
+            .unwrap();
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
     fn what_it_cannot_do_is_refused_by_name() {
         use DType::{BF16, E4M3, F32};
         use Placement::{Dense, Shifted, Strided};
@@ -99,6 +120,8 @@ mod gpu {
             "out",
             Rule::Shape,
         );
+        let rows = stream.alloc_zeros::<i32>(10).unwrap();
+        refuse(GroupedGemm::forward(Operand::gather(x.view(), &rows), w.view()), out(), "x", Rule::Value);
         refuse(forward(), out(), "workspace", Rule::Shape);
     }
 }
