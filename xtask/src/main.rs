@@ -19,8 +19,8 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Command {
-    /// Takes routed tokens through every family of kernels, checked and timed
-    Demo,
+    /// Runs a training step of an expert layer, and the other families of kernels, checked and timed
+    Demo(demo::Arguments),
     /// Runs all tests; those that need a GPU are skipped where there is none
     Test(test::Arguments),
     /// Compiles kernels with nvcc, so that a program needs no NVRTC, and reports what they take
@@ -53,7 +53,7 @@ fn main() -> Result<()> {
     let shell = Shell::new()?;
     shell.change_dir(root());
     match Command::parse() {
-        Command::Demo => demo::run(&shell),
+        Command::Demo(arguments) => demo::run(&shell, &arguments),
         Command::Test(arguments) => test::run(&shell, &arguments),
         Command::BuildKernels(arguments) => build_kernels::run(&shell, &arguments),
         Command::BumpCutlass(arguments) => bump_cutlass::run(&shell, &arguments),
