@@ -24,13 +24,15 @@ DEVICE void consume(const Params& p, Shared& shared, u32 consumer) {
     if (tile.rows == 0) break;
     exit.begin(p, tile);
     if (steps_of(tile) == 0) {
-      const float zeros[TILE_ROWS / 2] = {};
-      exit.take(p, tile, zeros);
+      float sums[TILE_ROWS / 2];
+      start_sums(p, tile, consumer, sums);
+      exit.take(sums);
     } else {
       with_constant<LOOP_STEP, TILE_ROWS>(tile.rows, [&](auto height) {
         float sums[decltype(height)::VALUE / 2];
+        if (FP8) start_sums(p, tile, consumer, sums);
         multiplier.multiply(tile, sums);
-        exit.take(p, tile, sums);
+        exit.take(sums);
       });
     }
     exit.store(p, *spread);

@@ -29,7 +29,10 @@ class Slice {
 
   // Takes a warp's 16 rows from `row`, which were on the M side.
   DEVICE void put_rows(const float* sums, u32 row) {
-    UNROLL for (u32 i = 0; i < WIDTH / 2; ++i) at(row + m_line_of(i), n_line_of(i)) = sums[i];
+    // The swizzle repeats every 8 rows and 32 columns, so four addresses serve, which spares the caller's registers.
+    UNROLL for (u32 i = 0; i < WIDTH / 2; ++i) {
+      (&at(row + m_line_of(0), n_line_of(i % 16 / 4 * 4)))[i / 2 % 2 * 8 * WIDTH + i / 16 * 32 + i % 2] = sums[i];
+    }
   }
 
   // Finishes up to `rows` rows, as the output's from `row` and `first_col`.

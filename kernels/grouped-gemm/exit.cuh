@@ -5,6 +5,15 @@
 
 using Half = Either<is_same<OUTPUT, F16>, F16, BF16>;
 
+// With columns on the N side, a thread has too many biases to add on the way out. The sums start from them.
+template <u32 COUNT>
+DEVICE void start_sums(const Params& p, const OutputTile& tile, u32 consumer, float (&sums)[COUNT]) {
+  UNROLL for (u32 i = 0; i < COUNT; ++i) {
+    const u32 col = tile.col + piece_of(consumer, i / PIECE_SUMS, tile.rows).col + n_line_of(i % PIECE_SUMS);
+    sums[i] = ROWS_ON_M && EXIT == Exit::Boxes ? bias_of(p, tile.problem, col) : 0;
+  }
+}
+
 // For 16-bit results that overwrite. They are put into boxes, which TMA stores while the next tile is
 // under way.
 class BoxExit {
@@ -16,11 +25,8 @@ class BoxExit {
     if (!ROWS_ON_M) UNROLL for (u32 i = 0; i < 2; ++i) bias[i] = bias_of(p, tile.problem, col + 8 * i);
   }
 
-  template <u32 COUNT> DEVICE void take(const Params& p, const OutputTile& tile, const float (&sums)[COUNT]) {
-    const auto value = [&](u32 i) {
-      const u32 col = tile.col + piece_of(consumer, i / PIECE_SUMS, 2 * COUNT).col + n_line_of(i % PIECE_SUMS);
-      return HAS_BIAS ? sums[i] + (ROWS_ON_M ? bias_of(p, tile.problem, col) : bias[i / 2 % 2]) : sums[i];
-    };
+  template <u32 COUNT> DEVICE void take(const float (&sums)[COUNT]) {
+    const auto value = [&](u32 i) { return HAS_BIAS && !ROWS_ON_M ? sums[i] + bias[i / 2 % 2] : sums[i]; };
     UNROLL for (u32 i = 0; i < TILE_ROWS / 4; ++i) {
       pairs[i] = i < COUNT / 2 ? Half::encode({value(2 * i), value(2 * i + 1)}) : 0;
     }
@@ -84,7 +90,7 @@ class SliceExit {
 
   DEVICE void begin(const Params&, const OutputTile&) {}
 
-  template <u32 COUNT> DEVICE void take(const Params&, const OutputTile&, const float (&sums)[COUNT]) {
+  template <u32 COUNT> DEVICE void take(const float (&sums)[COUNT]) {
     // A plain copy would let ptxas share registers between loops, and then serialise them all.
     UNROLL for (u32 i = 0; i < TILE_ROWS / 2; ++i) values[i] = i < COUNT ? sums[i] + 0.0f : 0;
   }

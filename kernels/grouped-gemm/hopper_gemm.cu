@@ -14,9 +14,8 @@
 #include "grouped-gemm/gather.cuh"
 #include "grouped-gemm/produce.cuh"
 
-// The block starts with 168 registers a thread. Warps 2 and 3 need more where they gather or serve C.
-constexpr u32 PRODUCER_REGISTERS = C_LINE_SCALES || GATHERS ? 56 : 40,
-              CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
+// The block starts with 168 registers a thread. Warps 2 and 3 need more where they gather.
+constexpr u32 PRODUCER_REGISTERS = GATHERS ? 56 : 40, CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
 
 extern "C" __global__ __launch_bounds__(THREADS, 1)
     __cluster_dims__(CLUSTER, 1, 1) void hopper_gemm(const __grid_constant__ Params p) {

@@ -64,7 +64,8 @@ using ScalePlace = Ring<SCALE_SLOTS>::Place;
 class SpreadTile {
  public:
   SpreadTile() = default;
-  DEVICE explicit SpreadTile(const OutputTile& tile) : word(reinterpret_cast<const u32*>(&tile)[lane_id() % WORDS]) {}
+  DEVICE explicit SpreadTile(const OutputTile& tile)
+      : word(reinterpret_cast<const u32*>(&tile)[min(lane_id(), WORDS - 1)]) {}
 
   DEVICE OutputTile operator*() const {
     OutputTile tile;

@@ -8,8 +8,8 @@ class Promoter : Multiplier {
  public:
   using Multiplier::Multiplier;
 
+  // Adds the product to `sums`.
   template <u32 COUNT> DEVICE void multiply(const OutputTile& tile, float (&sums)[COUNT]) {
-    UNROLL for (float& sum : sums) sum = 0;
     NO_UNROLL for (u32 step = 0; step < steps_of(tile); ++step, place.advance(), scale_place.advance()) {
       LineScales lines;
       take_turn<0>(sums, lines);
