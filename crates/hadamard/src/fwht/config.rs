@@ -120,7 +120,9 @@ pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
         Coverage::Sources | Coverage::Pairs => {
             [2, 128, 2048, 16384, 32768, 12, 20, 640, 28672].contains(size)
         }
-        Coverage::Default => size.is_power_of_two() && *size >= 64,
+        Coverage::Default => {
+            size.is_power_of_two() && *size >= 64 || size.is_multiple_of(1024) && *size <= 8192
+        }
         Coverage::Full => true,
     });
     let factors: Vec<Factors> = sizes.filter_map(|size| factors(size, None).ok()).collect();
