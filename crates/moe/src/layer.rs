@@ -15,8 +15,9 @@ use fusewire_grouped_gemm::{Config, GroupedGemm, Operand, Pass, Problem, Swiglu}
 use fusewire_transpose::Cast;
 
 use crate::gate_grads::gate_grads;
+use crate::gradients::Up;
 use crate::memory::{Arena, Backward, Codes, Extents, Forward};
-use crate::{Combine, Routing, dispatch, weights};
+use crate::{Combine, Gradients, Routing, dispatch, weights};
 
 /// SwiGLU experts under a routing. It only borrows, so make one for each step.
 ///
@@ -34,35 +35,6 @@ pub struct Layer<'a> {
     extents: Extents,
     saved_len: usize,
     workspace_len: usize,
-}
-
-/// The outputs of [`Layer::backward`].
-#[derive(Debug)]
-#[must_use]
-pub struct Gradients<'a> {
-    dx: TensorMut<'a>,
-    dgates: BufferMut<'a, f32>,
-    dup: TensorMut<'a>,
-    ddown: TensorMut<'a>,
-    accumulate: bool,
-}
-
-impl<'a> Gradients<'a> {
-    /// Each has the extents of what it is the gradient of. `dx` has the tokens' type, and `dup` and `ddown` have that
-    /// or F32. A choice with no expert here gets a zero in `dgates`, and an expert with no tokens gets zeros.
-    pub fn new(
-        dx: TensorMut<'a>,
-        dgates: impl Into<BufferMut<'a, f32>>,
-        dup: TensorMut<'a>,
-        ddown: TensorMut<'a>,
-    ) -> Self {
-        Self { dx, dgates: dgates.into(), dup, ddown, accumulate: false }
-    }
-
-    /// Adds to `dup` and `ddown`. The other two are always overwritten.
-    pub fn accumulate(self, on: bool) -> Self {
-        Self { accumulate: on, ..self }
-    }
 }
 
 impl<'a> Layer<'a> {
@@ -147,22 +119,25 @@ impl<'a> Layer<'a> {
         saved: impl Into<Buffer<'b, u8>>,
         workspace: impl Into<BufferMut<'b, u8>>,
     ) -> Result<()> {
-        let Gradients { mut dx, mut dgates, mut dup, mut ddown, accumulate } = gradients;
+        let Gradients { mut dx, mut dgates, up, mut ddown, accumulate } = gradients;
         self.check_tokens([("x", x.shape()), ("dy", dy.shape()), ("dx", dx.shape())])?;
-        for (name, gradient, weights) in
-            [("dup", dup.shape(), &self.up), ("ddown", ddown.shape(), &self.down)]
-        {
-            gradient.must_hold(name, &[self.extents.dtype, DType::F32])?;
-            gradient.must_be(name, Shape { dtype: gradient.dtype, ..stack_shape(name, weights)? })?;
-        }
+        self.check_gradient("ddown", ddown.shape(), &self.down)?;
         let mut call = Call::new(stream)?;
         let mut saved = Arena::read(&mut call, "saved", saved.into(), self.saved_len)?;
         let mut workspace = Arena::written(&mut call, "workspace", workspace.into(), self.workspace_len)?;
         // What the forward pass had in the workspace is gone, and is not read.
         let Forward { x_codes, product, units, unit_codes, .. } =
             self.extents.forward(&mut saved, &mut workspace.clone())?;
-        let Backward { mut dy_codes, mut dproduct, mut dproduct_codes, mut dgate_parts, mut dx_rows } =
+        let Backward { mut dy_codes, dproduct, mut dproduct_codes, mut dgate_parts, mut dx_rows } =
             self.extents.backward(&mut workspace)?;
+        let (mut dproduct, mut dup) = match up {
+            Up::Weights(dup) => {
+                self.check_gradient("dup", dup.shape(), &self.up).map(|()| (dproduct, Some(dup)))?
+            }
+            Up::Product(given) => {
+                given.shape().must_be("dproduct", dproduct.shape()).map(|()| (given, None))?
+            }
+        };
         let (groups, gates) = (self.routing.groups(), self.routing.row_gates());
         let wgrad = |dy: Operand<'_>, x: Operand<'_>, out: TensorMut<'_>| {
             GroupedGemm::wgrad(dy, x).groups(groups).accumulate(accumulate).run(stream, out)
@@ -182,8 +157,23 @@ impl<'a> Layer<'a> {
             let dproduct = self.quantized(stream, dproduct.view(), &mut dproduct_codes)?;
             GroupedGemm::dgrad(dproduct, self.up).groups(groups).run(stream, dx_rows.view_mut())?;
             Combine::new(dx_rows.view(), self.routing).gated(false).run(stream, dx.view_mut())?;
-            wgrad(dproduct, operand(Operand::gather(x, self.routing.row_tokens()), &x_codes), dup.view_mut())
+            let x = operand(Operand::gather(x, self.routing.row_tokens()), &x_codes);
+            dup.as_mut().map_or(Ok(()), |dup| wgrad(dproduct, x, dup.view_mut()))
         })
+    }
+
+    /// The product that [`Gradients::deferring_up`] left, to be run into `dup`. It is in 16 bits, for an FP8 layer too.
+    pub fn up_wgrad<'t>(&self, x: Tensor<'t>, dproduct: Tensor<'t>) -> GroupedGemm<'t, 'static>
+    where
+        'a: 't,
+    {
+        GroupedGemm::wgrad(dproduct, Operand::gather(x, self.routing.row_tokens()))
+            .groups(self.routing.groups())
+    }
+
+    fn check_gradient(&self, name: &'static str, gradient: Shape, weights: &Operand<'_>) -> Result<()> {
+        gradient.must_hold(name, &[self.extents.dtype, DType::F32])?;
+        gradient.must_be(name, Shape { dtype: gradient.dtype, ..stack_shape(name, weights)? })
     }
 
     fn check_tokens<const N: usize>(&self, tensors: [(&'static str, Shape); N]) -> Result<()> {

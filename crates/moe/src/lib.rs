@@ -30,6 +30,7 @@
 
 mod choices;
 mod gate_grads;
+mod gradients;
 mod layer;
 mod memory;
 pub mod reference;
@@ -41,8 +42,9 @@ use fusewire_core::jit::Unit;
 use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
 pub use fusewire_core::{Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling};
-pub use fusewire_grouped_gemm::Operand;
-pub use layer::{Gradients, Layer};
+pub use fusewire_grouped_gemm::{GroupedGemm, Operand};
+pub use gradients::Gradients;
+pub use layer::Layer;
 pub use routing::Routing;
 pub use weights::{quantize_weights, weights_layout};
 

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use fusewire_bench::host;
-use fusewire_bench::jobs::{self, Stream};
+use fusewire_bench::jobs::{self, Job, Stream};
 use fusewire_bench::timing::{self, Rotation};
 use fusewire_bench::workloads::{self, Workload};
 use fusewire_testkit::allocated_bytes;
@@ -34,6 +34,8 @@ enum Measure {
     Kernels,
     /// The host's time for a warm call
     Calls,
+    /// The peak memory of each layer, with the gradient of `up` deferred
+    Memory,
     /// The time of a cold compile of each kernel, which needs no GPU
     Compiles,
     /// Nothing: one plain launch of each workload, for a profiler
@@ -64,6 +66,17 @@ fn time_kernels(stream: &Stream, workload: &Workload, backend: &str, checked: bo
     Ok(line)
 }
 
+fn deferred_peak(stream: &Stream, workload: &Workload) -> Result<Value> {
+    let before = allocated_bytes(stream)?;
+    let mut step = jobs::moe::Step::new(stream, workload)?;
+    let peak = step.launch_leanly(stream)? - before;
+    step.check(stream)?;
+    Ok(json!({
+        "workload": workload.name, "peer": "fusewire-deferred", "peak_mib": peak >> 20, "checked": true,
+        "gpu": stream.context().name()?,
+    }))
+}
+
 fn launch_once(stream: &Stream, workload: &Workload, backend: &str) -> Result<Value> {
     jobs::build(stream, workload, backend)?.launch(stream)?;
     stream.synchronize()?;
@@ -87,6 +100,8 @@ fn main() -> Result<ExitCode> {
         for backend in jobs::backends(workload).iter().take(if quick { 1 } else { usize::MAX }) {
             let line = match measure {
                 Measure::Calls => host::call_cost(workload, backend),
+                Measure::Memory if workload.is_layer() => deferred_peak(&stream, workload),
+                Measure::Memory => continue,
                 Measure::Once => launch_once(&stream, workload, backend),
                 _ => time_kernels(&stream, workload, backend, !quick),
             };

@@ -1,12 +1,13 @@
 //! A whole expert layer: the routing, the forward pass and the backward pass.
 
+use std::mem::replace;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use fusewire_moe::cudarc::driver::CudaSlice;
 use fusewire_moe::reference::Expert;
 use fusewire_moe::*;
-use fusewire_testkit::{compare, device_normal, device_normal_of, download_block};
+use fusewire_testkit::{allocated_bytes, compare, device_normal, device_normal_of, download_block};
 use rand::rngs::SmallRng;
 use rand::{SeedableRng, seq::SliceRandom};
 use rayon::prelude::*;
@@ -99,6 +100,35 @@ impl Step {
             weights,
             quantized,
         })
+    }
+
+    /// Takes the step once with the gradient of `up` deferred: it is allocated only after the activations are
+    /// freed. Returns the most that the process held meanwhile.
+    pub fn launch_leanly(&mut self, stream: &Stream) -> Result<usize> {
+        let [dup, ddown] = &mut self.dweights;
+        let nothing = || DeviceTensor::zeros(stream, Shape::new(DType::BF16, 0, 0));
+        let dup_shape = replace(dup, nothing()?).shape();
+        let (mut saved, mut workspace) =
+            (replace(&mut self.saved, stream.null()?), replace(&mut self.workspace, stream.null()?));
+
+        self.routing.update(stream, &self.ids, &self.gates)?;
+        let layer = layer(&self.routing, &self.weights, &self.quantized)?;
+        layer.forward(stream, self.x.view(), self.y.view_mut(), &mut saved, &mut workspace)?;
+        let mut dproduct =
+            DeviceTensor::zeros(stream, Shape::new(DType::BF16, self.ids.len(), 2 * ddown.shape().cols))?;
+        let gradients = Gradients::deferring_up(
+            self.dx.view_mut(),
+            &mut self.dgates,
+            dproduct.view_mut(),
+            ddown.view_mut(),
+        );
+        layer.backward(stream, self.x.view(), self.dy.view(), gradients, &saved, &mut workspace)?;
+        let first_peak = allocated_bytes(stream)?;
+
+        drop((saved, workspace));
+        *dup = DeviceTensor::zeros(stream, dup_shape)?;
+        layer.up_wgrad(self.x.view(), dproduct.view()).run(stream, dup.view_mut())?;
+        Ok(first_peak.max(allocated_bytes(stream)?))
     }
 
     /// Some units of one expert, in weights or their gradients. They make an expert of their own.

@@ -150,6 +150,26 @@ fn weight_gradients_accumulate_in_f32() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn deferring_the_gradient_of_up_changes_only_its_precision() {
+    let problem = Problem::new(DType::BF16, 300, 2, 4, 128, 64);
+    for fp8 in [false, true] {
+        let [mut whole, mut deferred] = [(); 2].map(|()| Buffers::new(&problem, fp8, Placement::Dense));
+        let dproduct = |rows| {
+            Some(Guarded::poisoned(&deferred.stream, Shape::new(DType::BF16, rows, 128), Placement::Strided))
+        };
+        let (short, right) = (dproduct(599), dproduct(600));
+        deferred.dproduct = short;
+        assert_refused(deferred.step(false), "dproduct", Rule::Shape);
+        deferred.dproduct = right;
+        whole.step(false).and(deferred.step(false)).unwrap();
+        let (got, wanted) = (deferred.results(), whole.results());
+        assert_eq!([0, 1, 2, 3, 4].map(|i| got[i] == wanted[i]), [true, true, true, !fp8, true]);
+        judge(&got, &problem.exact(), if fp8 { FP8_LAYER_ERROR } else { LAYER_ERROR }, "deferred");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn a_nan_token_spoils_only_its_own_experts() {
     let mut problem = Problem::new(DType::BF16, 200, 1, 4, 128, 64);
     let wanted = problem.exact();

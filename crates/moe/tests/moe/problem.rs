@@ -88,6 +88,8 @@ pub struct Buffers {
     quantized: Option<[GuardedQuantized; 2]>,
     /// In the order of [`NAMES`].
     pub outputs: [Guarded; 5],
+    /// If there is one, the gradient of `up` is deferred.
+    pub dproduct: Option<Guarded>,
     /// `saved` and the workspace.
     bytes: [Guarded; 2],
 }
@@ -123,7 +125,7 @@ impl Buffers {
         let outputs = [output(x), output(x), dgates, output(up), output(down)];
         let (ids, gates) =
             (stream.clone_htod(&problem.ids).unwrap(), stream.clone_htod(&problem.gates).unwrap());
-        Self { stream, ids, gates, routing, inputs, quantized, outputs, bytes }
+        Self { stream, ids, gates, routing, inputs, quantized, outputs, dproduct: None, bytes }
     }
 
     /// Enqueues the routing and both passes. The workspace is wiped between the passes.
@@ -140,16 +142,16 @@ impl Buffers {
         let (layer, [x, dy, ..]) = (layer(routing, inputs, &self.quantized), &*inputs);
         layer.forward(stream, x.view(), y.view_mut(), &mut saved.bytes_mut(), &mut workspace.bytes_mut())?;
         stream.memset_zeros(&mut workspace.bytes_mut())?;
-        let gradients =
-            Gradients::new(dx.view_mut(), dgates, dup.view_mut(), ddown.view_mut()).accumulate(accumulate);
-        layer.backward(
-            stream,
-            x.view(),
-            dy.view(),
-            gradients,
-            &saved.bytes_view(),
-            &mut workspace.bytes_mut(),
-        )
+        let gradients = match &mut self.dproduct {
+            Some(dproduct) => {
+                Gradients::deferring_up(dx.view_mut(), dgates, dproduct.view_mut(), ddown.view_mut())
+            }
+            None => Gradients::new(dx.view_mut(), dgates, dup.view_mut(), ddown.view_mut()),
+        };
+        let (gradients, saved) = (gradients.accumulate(accumulate), saved.bytes_view());
+        layer.backward(stream, x.view(), dy.view(), gradients, &saved, &mut workspace.bytes_mut())?;
+        let Some(dproduct) = &self.dproduct else { return Ok(()) };
+        layer.up_wgrad(x.view(), dproduct.view()).accumulate(accumulate).run(stream, dup.view_mut())
     }
 
     /// The outputs, after checking every guard.
