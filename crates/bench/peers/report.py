@@ -1,0 +1,107 @@
+#!/usr/bin/env python3
+"""Draw docs/speed.svg and rewrite the tables of docs/benchmarks.md from h100.jsonl. It needs matplotlib.
+
+usage: report.py
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+
+from matplotlib import pyplot
+
+from compare import HERE, OURS, Rows, fastest_rival, judge, read
+
+DOCS, RESULTS = HERE.parents[2] / "docs", HERE / "h100.jsonl"
+WORKLOADS = {w["name"]: w for w in json.loads((HERE / "workloads.json").read_text())["workloads"]}
+TARGETS = json.loads((HERE / "targets.json").read_text())
+Table = Iterator[Iterable[object]]
+
+
+def family(name: str) -> str:
+    op = WORKLOADS[name]["op"]
+    return "layer" if op.startswith("moe_layer") else "gemm" if re.match("fprop|dgrad|wgrad", op) else "memory"
+
+
+def over(rows: Rows, peer: str | None) -> str:
+    return f"{rows[peer]['us'] / rows[OURS]['us']:.3f}" if peer is not None and peer in rows else ""
+
+
+def target(name: str, rows: Rows) -> str:
+    words = {"over_peers": "x peer", "of_copy": "of copy"}
+    wanted = ", ".join(f"{least} {words[kind]}" for kind, least in TARGETS.get(name, {}).items())
+    return wanted + ("" if name not in TARGETS or judge(rows, rows, TARGETS[name])[0] else ", **missed**")
+
+
+def memory(results: dict[str, Rows]) -> Table:
+    yield "Workload", "µs", "GB/s", "Of copy", "Over the peer", "Target"
+    for name, rows in results.items():
+        if family(name) == "memory" and name in TARGETS:
+            ratios = over(rows, "copy"), over(rows, fastest_rival(rows))
+            yield f"`{name}`", rows[OURS]["us"], rows[OURS]["gb_s"], *ratios, target(name, rows)
+
+
+def gemm(results: dict[str, Rows]) -> Table:
+    yield "Workload", "µs", "TFLOP/s", "Of dense", "Fastest peer", "Over it", "Target", "Portable, µs", "CUTLASS, µs"
+    for name, rows in results.items():
+        if family(name) == "gemm":
+            ours, rival = rows[OURS], fastest_rival(rows)
+            others = (round(rows[p]["us"]) if p in rows else "" for p in (f"{OURS}-portable", f"{OURS}-cutlass"))
+            against = over(rows, "dense"), rival, over(rows, rival), target(name, rows)
+            yield f"`{name}`", ours["us"], ours["tflop_s"], *against, *others
+
+
+def layer(results: dict[str, Rows]) -> Table:
+    yield "Workload", "Run by", "µs", "TFLOP/s", "Peak, MiB", "Of that, activations", "Over the peer", "Target"
+    for name, rows in results.items():
+        if family(name) == "layer":
+            for peer, row in sorted(rows.items()):
+                figures = (row.get(key, "") for key in ("us", "tflop_s", "peak_mib", "activation_mib"))
+                against = (over(rows, fastest_rival(rows)), target(name, rows)) if peer == OURS else ("", "")
+                yield f"`{name}`", peer, *figures, *against
+
+
+def built(results: dict[str, Rows]) -> Table:
+    yield "Workload", "NVRTC, µs", "Built by nvcc, µs", "Ratio"
+    for name, rows in sorted(results.items()):
+        if f"{OURS}-built" in rows:
+            yield f"`{name}`", rows[OURS]["us"], rows[f"{OURS}-built"]["us"], over(rows, f"{OURS}-built")
+
+
+def markdown(table: Table) -> str:
+    head, *body = ([*map(str, row)] for row in table)
+    rules = [
+        "--:" if all(re.fullmatch(r"[\d.]*", cell) for cell in cells) else "---" for cells in zip(*body, strict=True)
+    ]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (head, rules, *body))
+
+
+def chart(results: dict[str, Rows]) -> None:
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": OURS, "font.size": 8})
+    figure, panels = pyplot.subplots(1, 2, figsize=(9, 4.6), layout="constrained")
+    titles = {"Padding, casts and transforms": ["memory"], "Grouped GEMM and the whole layer": ["gemm", "layer"]}
+    for panel, (title, families) in zip(panels, titles.items(), strict=True):
+        chosen = {name: rows for name, rows in results.items() if family(name) in families and fastest_rival(rows)}
+        ratios = [float(over(rows, fastest_rival(rows))) for rows in chosen.values()]
+        bars = panel.barh([*chosen], ratios, color=["#2a78b5" if ratio >= 1 else "#d9822b" for ratio in ratios])
+        panel.bar_label(bars, fmt="%.2f", padding=2)
+        panel.axvline(1, color="black", linewidth=0.8, zorder=0)
+        panel.set(title=title, xlabel="Speed over the fastest peer, on an H100")
+        panel.margins(x=0.1, y=0.01)
+        panel.invert_yaxis()
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    measured = read([RESULTS])
+    results = {name: measured[name] for name in WORKLOADS}
+    page = (DOCS / "benchmarks.md").read_text()
+    for table in (memory, gemm, layer, built):
+        page = re.sub(rf"(<!-- {table.__name__} -->\n)(\|.*\n)*", rf"\g<1>{markdown(table(results))}", page)
+    (DOCS / "benchmarks.md").write_text(page)
+    chart(results)
+
+
+if __name__ == "__main__":
+    main()
