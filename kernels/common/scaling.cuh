@@ -5,14 +5,17 @@
 // The F32 scale that takes an amax to the top of a format.
 struct ScaleRule {
   float epsilon;
-  u32 mask;  // clears the mantissa where scales are powers of two
+  u16 power_of_two;
+  // An infinite amax gets a scale of 1, under which an infinity saturates to a finite code. With this flag it gets 0,
+  // so the inverse that is stored is infinite, and no value under it is finite.
+  u16 propagates_infinity;
 
   // `cap` takes the place of a scale that overflows.
   template <class T> DEVICE float scale(float amax, float cap) const {
     if (amax < epsilon) amax = epsilon;
-    if (amax == 0 || !(amax <= F32::LARGEST)) return 1;
+    if (amax == 0 || !(amax <= F32::LARGEST)) return propagates_infinity && amax > 0 ? 0 : 1;
     const float scale = __fdiv_rn(T::LARGEST, amax);
-    return as_float(as_bits(scale > F32::LARGEST ? cap : scale) & mask);
+    return as_float(as_bits(scale > F32::LARGEST ? cap : scale) & (power_of_two ? 0xFF800000 : 0xFFFFFFFF));
   }
 };
 static_assert(sizeof(ScaleRule) == 8);

@@ -9,8 +9,8 @@ use crate::{DType, Result, ensure};
 #[repr(C)]
 pub struct ScaleRule {
     epsilon: f32,
-    /// The bits of the scale that are kept.
-    mask: u32,
+    power_of_two: u16,
+    propagates_infinity: u16,
 }
 
 impl ScaleRule {
@@ -22,17 +22,24 @@ impl ScaleRule {
             "epsilon",
             "is {epsilon}, but must be finite and at least 0"
         );
-        Ok(Self { epsilon, mask: if power_of_two { 0xFF80_0000 } else { u32::MAX } })
+        Ok(Self { epsilon, power_of_two: power_of_two.into(), propagates_infinity: 0 })
+    }
+
+    /// An infinite amax gets a scale of 1, under which an infinity saturates to a finite code. With this on it gets 0,
+    /// so the inverse that is stored is infinite, and no value under it is finite.
+    pub fn propagate_infinity(self, on: bool) -> Self {
+        Self { propagates_infinity: on.into(), ..self }
     }
 
     /// The scale into `dtype`. `cap` takes the place of one that overflows.
     pub fn scale(self, amax: f32, dtype: DType, cap: f32) -> f32 {
         let amax = if amax < self.epsilon { self.epsilon } else { amax };
         if amax == 0.0 || !amax.is_finite() {
-            return 1.0;
+            return if self.propagates_infinity != 0 && amax > 0.0 { 0.0 } else { 1.0 };
         }
         let scale = dtype.largest() / amax;
-        f32::from_bits(if scale.is_infinite() { cap } else { scale }.to_bits() & self.mask)
+        let mask = if self.power_of_two != 0 { 0xFF80_0000 } else { u32::MAX };
+        f32::from_bits(if scale.is_infinite() { cap } else { scale }.to_bits() & mask)
     }
 }
 

@@ -12,12 +12,11 @@ use fusewire_core::{
     ensure, warm_up,
 };
 use fusewire_grouped_gemm::{Config, GroupedGemm, Operand, Pass, Problem, Swiglu};
-use fusewire_transpose::Cast;
 
 use crate::gate_grads::gate_grads;
 use crate::gradients::Up;
 use crate::memory::{Arena, Backward, Codes, Extents, Forward};
-use crate::{Combine, Gradients, Routing, dispatch, weights};
+use crate::{Combine, Gradients, Routing, dispatch, fp8};
 
 /// SwiGLU experts under a routing. It only borrows, so make one for each step.
 ///
@@ -49,7 +48,7 @@ impl<'a> Layer<'a> {
         let (hidden, inner) = check_stacks(up_shape, down_shape, experts)?;
         for (name, stack, shape) in [("up", &up, up_shape), ("down", &down, down_shape)] {
             match stack {
-                Operand::Quantized(codes) => weights::check(name, codes.layout(), experts)?,
+                Operand::Quantized(codes) => fp8::check_weights(name, codes.layout(), experts)?,
                 _ => shape.must_hold(name, &[DType::BF16, DType::F16])?,
             }
         }
@@ -192,7 +191,7 @@ impl<'a> Layer<'a> {
     ) -> Result<Operand<'t>> {
         let (groups, rows) = (self.routing.groups(), self.routing.row_tokens());
         if let Some(codes) = codes {
-            let cast = Cast::new(tokens).groups(groups).gather(rows);
+            let cast = fp8::cast(tokens).groups(groups).gather(rows);
             return cast.run(stream, codes.view_mut()).map(|()| codes.view().into());
         }
         let Extents { dtype, experts, hidden, inner, .. } = self.extents;
@@ -213,7 +212,7 @@ impl<'a> Layer<'a> {
         codes: &'t mut Codes<'_>,
     ) -> Result<Operand<'t>> {
         if let Some(codes) = codes {
-            Cast::new(rows).groups(self.routing.groups()).run(stream, codes.view_mut())?;
+            fp8::cast(rows).groups(self.routing.groups()).run(stream, codes.view_mut())?;
         }
         Ok(operand(rows, codes))
     }

@@ -29,15 +29,16 @@
 //! ```
 
 mod choices;
+mod fp8;
 mod gate_grads;
 mod gradients;
 mod layer;
 mod memory;
 pub mod reference;
 mod routing;
-mod weights;
 
 pub use choices::{Combine, dispatch};
+pub use fp8::{quantize_weights, weights_layout};
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
@@ -46,7 +47,6 @@ pub use fusewire_grouped_gemm::{GroupedGemm, Operand};
 pub use gradients::Gradients;
 pub use layer::Layer;
 pub use routing::Routing;
-pub use weights::{quantize_weights, weights_layout};
 
 /// The variants of this crate's own kernels.
 #[doc(hidden)]

@@ -84,6 +84,15 @@ impl<'a, X> Cast<'a, X> {
         self
     }
 
+    /// Lets an overflow show: no value that shares a scale with an infinity is finite once it is dequantized or
+    /// multiplied. The default is off, as in Transformer Engine, where an infinity saturates to the largest code.
+    ///
+    /// The scale must come from an amax. MXFP8 needs no option, since its infinities dequantize to infinity.
+    pub fn propagate_infinity(mut self, on: bool) -> Self {
+        self.scales.propagate_infinity = on;
+        self
+    }
+
     /// Writes nothing at all if `noop` holds exactly 1.0 when the cast runs.
     pub fn skip_if(mut self, noop: impl Into<Buffer<'a, f32>>) -> Self {
         self.scales.noop = Some(noop.into());

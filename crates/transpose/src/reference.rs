@@ -93,6 +93,7 @@ pub struct Quantize<'a> {
     scale_is_amax: bool,
     epsilon: f32,
     power_of_two: Option<bool>,
+    propagate_infinity: bool,
 }
 
 impl<'a> Quantize<'a> {
@@ -106,6 +107,7 @@ impl<'a> Quantize<'a> {
             scale_is_amax: false,
             epsilon: 0.0,
             power_of_two: None,
+            propagate_infinity: false,
         }
     }
 
@@ -134,6 +136,11 @@ impl<'a> Quantize<'a> {
         Self { power_of_two: Some(on), ..self }
     }
 
+    /// See [`Cast::propagate_infinity`](crate::Cast::propagate_infinity).
+    pub fn propagate_infinity(self, on: bool) -> Self {
+        Self { propagate_infinity: on, ..self }
+    }
+
     /// Writes what the cast writes, and leaves the rest of `out` as it is.
     pub fn run(self, out: &mut Quantized<HostTensor>) -> Result<()> {
         let layout = out.layout();
@@ -141,7 +148,8 @@ impl<'a> Quantize<'a> {
         layout.shape().must_be("out", Shape { dtype, ..self.values.shape() })?;
         let scales = self.scale.map_or(groups, <[f32]>::len);
         ensure!(scales >= groups, Shape, "scale", "has {scales} elements, but needs {groups}");
-        let rule = scale::rule(scaling, self.epsilon, self.power_of_two)?;
+        let rule = scale::rule(scaling, self.epsilon, self.power_of_two)?
+            .propagate_infinity(self.propagate_infinity);
         let is_scaled = dtype.bits() == 8 || out.part(Direction::Columnwise).is_some();
         let value = |row: usize, col: usize| match self.values.get(row, col) {
             value if scaling.is_mxfp8() => self.input.round(value),

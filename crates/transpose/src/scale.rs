@@ -22,6 +22,7 @@ pub(crate) struct ScaleOptions<'a> {
     pub reset_amax: bool,
     pub epsilon: f32,
     pub power_of_two: Option<bool>,
+    pub propagate_infinity: bool,
     pub noop: Option<Buffer<'a, f32>>,
 }
 
@@ -50,7 +51,8 @@ impl<'a> ScaleOptions<'a> {
         self.check(&config)?;
         let count = params.tiling.groups.count as usize;
         let is_current = matches!(self.source, ScaleSource::Current(_));
-        params.rule = rule(config.scaling, self.epsilon, self.power_of_two)?;
+        params.rule = rule(config.scaling, self.epsilon, self.power_of_two)?
+            .propagate_infinity(self.propagate_infinity);
         params.noop = self.noop.map_or(Ok(0), |flag| call.read_buffer("noop", flag, 1))?;
         params.amax = self.amax.map_or(Ok(0), |amax| call.write_buffer("amax", amax, count))?;
         params.scale_is_amax =
@@ -111,6 +113,13 @@ impl<'a> ScaleOptions<'a> {
                 DType,
                 "out",
                 "is {output}, but a scale from an amax needs FP8"
+            );
+        } else if scaling == Scaling::PerTensor && DType::FP8.contains(&output) {
+            ensure!(
+                !self.propagate_infinity,
+                Value,
+                "propagate_infinity",
+                "is on, but values saturate under a scale that is given; ask for the amax, which shows an overflow"
             );
         }
         let is_current = matches!(self.source, ScaleSource::Current(_));

@@ -2,6 +2,7 @@
 
 mod autograd;
 mod gpu;
+mod overflow;
 mod problem;
 mod recipe;
 

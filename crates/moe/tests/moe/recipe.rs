@@ -12,7 +12,7 @@ use crate::problem::{Problem, judge};
 fn through_fp8(x: &HostTensor, scaling: Scaling, direction: Direction) -> HostTensor {
     let layout = Layout::new(Shape { dtype: DType::E4M3, ..x.shape() }, scaling).unwrap();
     let mut codes = poisoned_quantized(layout, &[direction]);
-    Quantize::new(x, DType::BF16).run(&mut codes).unwrap();
+    Quantize::new(x, DType::BF16).propagate_infinity(true).run(&mut codes).unwrap();
     dequantize(&codes, direction, None, DType::F32).unwrap()
 }
 

@@ -2,6 +2,7 @@
 
 mod fixture;
 mod gpu;
+mod overflow;
 mod properties;
 mod recipe;
 

@@ -22,6 +22,7 @@ pub struct Recipe {
     pub scale: Scale,
     pub epsilon: f32,
     pub power_of_two: Option<bool>,
+    pub propagate_infinity: bool,
     pub nonlinearity: Option<Nonlinearity>,
     pub dbias: bool,
     pub grouping: Grouping,
@@ -48,6 +49,7 @@ impl Recipe {
             scale: if scaling == Scaling::PerTensor { Scale::Given(37.5) } else { Scale::One },
             epsilon: 0.0,
             power_of_two: None,
+            propagate_infinity: false,
             nonlinearity: None,
             dbias: false,
             grouping: Grouping::Whole,
@@ -102,7 +104,9 @@ impl Recipe {
         let layout = self.layout(values.shape());
         let sizes = self.group_sizes(&layout);
         let (amax, given) = (reference::amax(values, &sizes).unwrap(), self.given(sizes.len()));
-        let mut quantize = reference::Quantize::new(values, input).epsilon(self.epsilon);
+        let mut quantize = reference::Quantize::new(values, input)
+            .epsilon(self.epsilon)
+            .propagate_infinity(self.propagate_infinity);
         quantize = self.routing().map_or(quantize, |sizes| quantize.groups(sizes));
         quantize = self.power_of_two.map_or(quantize, |on| quantize.power_of_two(on));
         quantize = match self.scale {
@@ -145,7 +149,7 @@ impl Recipe {
             None => Groups::from_sizes(stream, &self.sizes).unwrap(),
         };
 
-        let mut cast = Cast::new(x.view()).epsilon(self.epsilon);
+        let mut cast = Cast::new(x.view()).epsilon(self.epsilon).propagate_infinity(self.propagate_infinity);
         cast = match (self.nonlinearity, &dy) {
             (None, _) => cast,
             (Some(f), None) => cast.forward(f),

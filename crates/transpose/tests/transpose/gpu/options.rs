@@ -98,6 +98,7 @@ fn bad_input_is_refused_with_the_output_untouched() {
     refuse(whole, cast().groups(&groups), "groups", Rule::Shape);
     refuse(whole, cast().gather(&indices), "gather", Rule::Value);
     refuse(whole, cast().scale(&empty), "scale", Rule::Shape);
+    refuse(whole, cast().scale(&one).propagate_infinity(true), "propagate_infinity", Rule::Value);
     refuse(whole, cast().epsilon(-1.0), "epsilon", Rule::Value);
     refuse(whole, cast().current_scaling(&mut one).amax(&mut other), "amax", Rule::Value);
     refuse(whole, cast().amax(&mut other).dbias(dbias.view_mut(), &mut one), "workspace", Rule::Shape);

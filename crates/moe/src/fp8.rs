@@ -1,4 +1,4 @@
-//! The FP8 form of a weight stack.
+//! The layer's casts to FP8, and the FP8 form of a weight stack.
 
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::{DType, Grouping, Layout, Quantized, Result, Scaling, Shape, Tensor, TensorMut, ensure};
@@ -10,18 +10,23 @@ pub fn weights_layout(shape: Shape, experts: usize) -> Result<Layout> {
 }
 
 /// Enqueues the cast of a stack to its [`weights_layout`]. The forward pass reads the rowwise part of `out`, and the
-/// backward pass the columnwise part.
+/// backward pass the columnwise part. An infinite weight does not saturate: no value of its block is finite.
 pub fn quantize_weights(
     stream: &CudaStream,
     weights: Tensor<'_>,
     out: Quantized<TensorMut<'_>>,
 ) -> Result<()> {
-    check("out", out.layout(), out.layout().group_count())?;
-    Cast::new(weights).run(stream, out)
+    check_weights("out", out.layout(), out.layout().group_count())?;
+    cast(weights).run(stream, out)
+}
+
+/// Every cast of the layer. An overflow must reach the results, where a training loop looks for it.
+pub(crate) fn cast(x: Tensor<'_>) -> Cast<'_> {
+    Cast::new(x).propagate_infinity(true)
 }
 
 /// Refuses any layout but a [`weights_layout`].
-pub(crate) fn check(argument: &'static str, layout: Layout, experts: usize) -> Result<()> {
+pub(crate) fn check_weights(argument: &'static str, layout: Layout, experts: usize) -> Result<()> {
     let wanted = weights_layout(layout.shape(), experts)?;
     ensure!(layout == wanted, Value, argument, "has {layout:?}, but must have {wanted:?}");
     Ok(())
