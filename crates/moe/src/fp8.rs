@@ -28,6 +28,6 @@ pub(crate) fn cast(x: Tensor<'_>) -> Cast<'_> {
 /// Refuses any layout but a [`weights_layout`].
 pub(crate) fn check_weights(argument: &'static str, layout: Layout, experts: usize) -> Result<()> {
     let wanted = weights_layout(layout.shape(), experts)?;
-    ensure!(layout == wanted, Value, argument, "has {layout:?}, but must have {wanted:?}");
+    ensure!(layout == wanted, Value, argument, "is {layout}, but must be {wanted}");
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! Where the codes and scales of a quantized tensor are stored. The device twin is `quantized.cuh`.
 
+use std::fmt;
 use std::ops::Range;
 
 use crate::groups::group_ranges;
@@ -216,7 +217,7 @@ impl Layout {
         let dtype = match self.scaling {
             Scaling::Mxfp8 | Scaling::Mxfp8Swizzled => DType::E8M0,
             Scaling::Nvfp4 | Scaling::Nvfp4Swizzled => DType::E4M3,
-            _ => DType::F32,
+            Scaling::PerTensor | Scaling::Block1x128 | Scaling::Block128x128 => DType::F32,
         };
         let by_line = Shape::new(dtype, padded_lines as usize, padded_blocks as usize);
         if self.is_block_major(direction) { by_line.transposed() } else { by_line }
@@ -240,7 +241,9 @@ impl Layout {
             Scaling::PerTensor => (1, self.group_count() as u32, 1, 1),
             Scaling::Block1x128 => (lines, blocks, 4, 1),
             Scaling::Block128x128 => (lines, blocks, 1, 4),
-            _ => (lines, blocks, 128, 4),
+            Scaling::Mxfp8 | Scaling::Mxfp8Swizzled | Scaling::Nvfp4 | Scaling::Nvfp4Swizzled => {
+                (lines, blocks, 128, 4)
+            }
         };
         let padded_lines = lines.next_multiple_of(line_multiple);
         ScalesRecord {
@@ -253,10 +256,12 @@ impl Layout {
     }
 
     fn is_block_major(&self, direction: Direction) -> bool {
-        matches!(
-            (self.scaling, direction),
-            (Scaling::Block1x128, _) | (Scaling::Mxfp8, Direction::Columnwise)
-        )
+        use Scaling::*;
+        match self.scaling {
+            Block1x128 => true,
+            Mxfp8 => direction == Direction::Columnwise,
+            PerTensor | Block128x128 | Mxfp8Swizzled | Nvfp4 | Nvfp4Swizzled => false,
+        }
     }
 
     /// The row and column of the scale of `block` in `line`.
@@ -341,5 +346,16 @@ impl Layout {
             padded_start += padded_len;
         }
         Ok(blocks)
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} with {:?} scales", self.shape, self.scaling)?;
+        match self.grouping {
+            Grouping::Whole => Ok(()),
+            Grouping::Stacked(count) => write!(f, ", in a stack of {count}"),
+            Grouping::Routed(count) => write!(f, ", in {count} routed groups"),
+        }
     }
 }

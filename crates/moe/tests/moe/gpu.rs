@@ -225,7 +225,11 @@ fn bad_input_is_refused_with_the_outputs_untouched() {
         Layout::grouped(down_codes.layout().shape(), Scaling::PerTensor, Grouping::Stacked(2)).unwrap();
     let mut per_tensor = Quantized::zeros(&stream, per_tensor, Direction::BOTH).unwrap();
     assert_refused(quantize_weights(&stream, down.view(), per_tensor.view_mut()), "out", Rule::Value);
-    assert_refused(Layer::new(&routing, up_codes.view(), per_tensor.view()), "down", Rule::Value);
+    assert_eq!(
+        Layer::new(&routing, up_codes.view(), per_tensor.view()).unwrap_err().to_string(),
+        "down is E4M3 [32, 32] with PerTensor scales, in a stack of 2, \
+         but must be E4M3 [32, 32] with Block128x128 scales, in a stack of 2"
+    );
     let layer = Layer::new(&routing, up_codes.view(), down_codes.view()).unwrap();
     let (mut saved, mut workspace) = (layer.saved(&stream).unwrap(), layer.workspace(&stream).unwrap());
     assert_refused(
