@@ -15,7 +15,7 @@ use fusewire_grouped_gemm::{Config, GroupedGemm, Operand, Pass, Problem, Swiglu}
 
 use crate::gate_grads::gate_grads;
 use crate::gradients::Up;
-use crate::memory::{Arena, Backward, Codes, Extents, Forward};
+use crate::memory::{Backward, Codes, Extents, Forward, Memory, Saved};
 use crate::{Combine, Gradients, Routing, dispatch, fp8};
 
 /// SwiGLU experts under a routing. It only borrows, so make one for each step.
@@ -32,8 +32,7 @@ pub struct Layer<'a> {
     up: Operand<'a>,
     down: Operand<'a>,
     extents: Extents,
-    saved_len: usize,
-    workspace_len: usize,
+    memory: Memory,
 }
 
 impl<'a> Layer<'a> {
@@ -55,28 +54,27 @@ impl<'a> Layer<'a> {
         let fp8 = matches!(up, Operand::Quantized(_));
         let dtype = if fp8 { DType::BF16 } else { up_shape.dtype };
         let extents = Extents { rows: routing.choice_rows().len(), experts, hidden, inner, dtype, fp8 };
-        let [saved_len, workspace_len] = extents.lens()?;
-        Ok(Self { routing, up, down, extents, saved_len, workspace_len })
+        Ok(Self { routing, up, down, extents, memory: Memory::new(&extents)? })
     }
 
     /// The bytes of `saved`.
     pub fn saved_len(&self) -> usize {
-        self.saved_len
+        self.memory.saved_len
     }
 
     /// The bytes of the workspace.
     pub fn workspace_len(&self) -> usize {
-        self.workspace_len
+        self.memory.workspace_len
     }
 
     /// Allocates [`saved_len`](Self::saved_len) bytes.
     pub fn saved(&self, stream: &Arc<CudaStream>) -> Result<CudaSlice<u8>> {
-        Ok(stream.alloc_zeros(self.saved_len)?)
+        Ok(stream.alloc_zeros(self.saved_len())?)
     }
 
     /// Allocates [`workspace_len`](Self::workspace_len) bytes.
     pub fn workspace(&self, stream: &Arc<CudaStream>) -> Result<CudaSlice<u8>> {
-        Ok(stream.alloc_zeros(self.workspace_len)?)
+        Ok(stream.alloc_zeros(self.workspace_len())?)
     }
 
     /// Enqueues the forward pass. `x` and `y` are `[tokens, hidden]`.
@@ -90,10 +88,8 @@ impl<'a> Layer<'a> {
     ) -> Result<()> {
         self.check_tokens([("x", x.shape()), ("y", y.shape())])?;
         let mut call = Call::new(stream)?;
-        let mut saved = Arena::written(&mut call, "saved", saved.into(), self.saved_len)?;
-        let mut workspace = Arena::written(&mut call, "workspace", workspace.into(), self.workspace_len)?;
         let Forward { mut x_codes, mut product, mut units, mut unit_codes, mut y_rows } =
-            self.extents.forward(&mut saved, &mut workspace)?;
+            self.memory.forward(&mut call, saved.into(), workspace.into())?;
         let (groups, gates) = (self.routing.groups(), self.routing.row_gates());
 
         all_or_nothing(|| {
@@ -122,13 +118,9 @@ impl<'a> Layer<'a> {
         self.check_tokens([("x", x.shape()), ("dy", dy.shape()), ("dx", dx.shape())])?;
         self.check_gradient("ddown", ddown.shape(), &self.down)?;
         let mut call = Call::new(stream)?;
-        let mut saved = Arena::read(&mut call, "saved", saved.into(), self.saved_len)?;
-        let mut workspace = Arena::written(&mut call, "workspace", workspace.into(), self.workspace_len)?;
-        // What the forward pass had in the workspace is gone, and is not read.
-        let Forward { x_codes, product, units, unit_codes, .. } =
-            self.extents.forward(&mut saved, &mut workspace.clone())?;
-        let Backward { mut dy_codes, dproduct, mut dproduct_codes, mut dgate_parts, mut dx_rows } =
-            self.extents.backward(&mut workspace)?;
+        let (Saved { x_codes, product, units }, written) =
+            self.memory.backward(&mut call, saved.into(), workspace.into())?;
+        let Backward { mut dy_codes, dproduct, mut dproduct_codes, mut dgate_parts, mut dx_rows } = written;
         let (mut dproduct, mut dup) = match up {
             Up::Weights(dup) => {
                 self.check_gradient("dup", dup.shape(), &self.up).map(|()| (dproduct, Some(dup)))?
@@ -144,19 +136,18 @@ impl<'a> Layer<'a> {
 
         all_or_nothing(|| {
             let dy = self.routed(stream, dy, &mut dy_codes, &mut dx_rows)?;
-            let swiglu =
-                Swiglu::backward(product.view()).row_scales(gates).row_scale_grads(dgate_parts.view_mut());
+            let swiglu = Swiglu::backward(product).row_scales(gates).row_scale_grads(dgate_parts.view_mut());
             GroupedGemm::dgrad(dy, self.down)
                 .groups(groups)
                 .swiglu(swiglu)
                 .run(stream, dproduct.view_mut())?;
             gate_grads(stream, self.routing, dgate_parts.view(), dgates.view_mut())?;
-            wgrad(dy, operand(units.view(), &unit_codes), ddown.view_mut())?;
+            wgrad(dy, units, ddown.view_mut())?;
 
             let dproduct = self.quantized(stream, dproduct.view(), &mut dproduct_codes)?;
             GroupedGemm::dgrad(dproduct, self.up).groups(groups).run(stream, dx_rows.view_mut())?;
             Combine::new(dx_rows.view(), self.routing).gated(false).run(stream, dx.view_mut())?;
-            let x = operand(Operand::gather(x, self.routing.row_tokens()), &x_codes);
+            let x = x_codes.unwrap_or_else(|| Operand::gather(x, self.routing.row_tokens()));
             dup.as_mut().map_or(Ok(()), |dup| wgrad(dproduct, x, dup.view_mut()))
         })
     }
@@ -211,16 +202,10 @@ impl<'a> Layer<'a> {
         rows: Tensor<'t>,
         codes: &'t mut Codes<'_>,
     ) -> Result<Operand<'t>> {
-        if let Some(codes) = codes {
-            fp8::cast(rows).groups(self.routing.groups()).run(stream, codes.view_mut())?;
-        }
-        Ok(operand(rows, codes))
+        let Some(codes) = codes else { return Ok(rows.into()) };
+        fp8::cast(rows).groups(self.routing.groups()).run(stream, codes.view_mut())?;
+        Ok(codes.view().into())
     }
-}
-
-/// What a product reads of some rows: their codes, if they have any.
-fn operand<'t>(rows: impl Into<Operand<'t>>, codes: &'t Codes<'_>) -> Operand<'t> {
-    codes.as_ref().map_or_else(|| rows.into(), |codes| codes.view().into())
 }
 
 /// Goes through `calls` once with no launches, so that a refusal or a failed compile leaves every output alone.

@@ -28,6 +28,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod arena;
 mod choices;
 mod fp8;
 mod gate_grads;
