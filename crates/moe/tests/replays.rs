@@ -1,4 +1,4 @@
-//! One graph under many routings. It has a process to itself, so that it can watch the device's memory pool.
+//! Many steps under many routings. The one test has a process to itself, so that it can watch the device's memory pool.
 
 #[path = "moe/problem.rs"]
 mod problem;
@@ -13,7 +13,7 @@ mod gpu {
 
     #[test]
     #[ignore = "needs a GPU"]
-    fn a_thousand_replays_follow_the_routing_repeat_and_leak_nothing() {
+    fn replays_and_direct_calls_follow_the_routing_repeat_and_leak_nothing() {
         const ROUTINGS: usize = 50;
         let base = Problem::new(DType::BF16, 256, 2, 4, 128, 64);
         let ids = |seed: usize| match seed {
@@ -26,25 +26,34 @@ mod gpu {
         let wanted: Vec<_> = problems.par_iter().map(Problem::exact).collect();
 
         for (fp8, bound) in [(false, LAYER_ERROR), (true, FP8_LAYER_ERROR)] {
+            let at_first = allocated_bytes(&gpu()).unwrap();
             let mut buffers = Buffers::new(&base, fp8, Placement::Dense);
             let stream = buffers.stream.clone();
             buffers.step(false).unwrap();
             let graph = capture(&stream, || buffers.step(false)).unwrap();
-            let (before, mut firsts) = (allocated_bytes(&stream).unwrap(), vec![None; ROUTINGS]);
-            for replay in 0..1000 {
+            let (when_warm, mut firsts) = (allocated_bytes(&stream).unwrap(), vec![None; ROUTINGS]);
+            for step in 0..1200 {
                 // The order shifts with every lap, so that a routing follows different ones.
-                let index = (replay + replay / ROUTINGS * (replay % 7)) % ROUTINGS;
+                let index = (step + step / ROUTINGS * (step % 7)) % ROUTINGS;
                 stream.memcpy_htod(&problems[index].ids, &mut buffers.ids).unwrap();
-                graph.launch().unwrap();
+                // A replay runs none of the host's code, so only a direct call could leak.
+                if step % 6 == 5 {
+                    buffers.step(false).unwrap();
+                } else {
+                    graph.launch().unwrap();
+                }
                 let results = buffers.outputs.each_ref().map(Guarded::download);
                 let first = firsts[index].get_or_insert_with(|| {
                     judge(&buffers.results(), &wanted[index], bound, &format!("routing {index}, FP8 {fp8}"));
                     results.clone()
                 });
-                assert!(results == *first, "replay {replay} differs from the first under routing {index}");
+                assert!(results == *first, "step {step} differs from the first under routing {index}");
             }
-            assert!(before > 0 && allocated_bytes(&stream).unwrap() == before);
             assert!(!buffers.routing.take_fault(&stream).unwrap());
+            assert!(when_warm > at_first, "the pool does not count the buffers");
+            assert_eq!(allocated_bytes(&stream).unwrap(), when_warm, "the steps leak");
+            drop((graph, buffers));
+            assert_eq!(allocated_bytes(&stream).unwrap(), at_first, "the first step or the routing leaks");
         }
     }
 }
