@@ -122,10 +122,11 @@ pub fn sum_within_bound(
     if right { Ok(()) } else { Err(format!("is {got}, wanted {exact} within {bound:e}")) }
 }
 
-/// What Hopper's FP8 instructions may lose within 128 terms, where they keep about 14 bits.
+/// What Hopper's FP8 instructions may lose within 128 terms of normal data, where they keep about 14 bits.
 pub const FP8_SUM_ERROR: f64 = 1.0 / 512.0;
 
-/// What a whole expert layer may lose, as [`rows_within`] measures it: in 16 bits, and in FP8.
+/// What a row of an expert layer's results loses on the tests' data, as [`rows_within`] measures it: in 16 bits, and in
+/// FP8. It finds a wrong tile, but is no bound: among many experts with few tokens, some row strays further.
 pub const LAYER_ERROR: f64 = 1.0 / 64.0;
 /// See [`LAYER_ERROR`].
 pub const FP8_LAYER_ERROR: f64 = 3.0 / 16.0;

@@ -1,5 +1,6 @@
 //! The expert layer: its reference, its kernels' variants, and the kernels against the reference.
 
+mod accuracy;
 mod autograd;
 mod gpu;
 mod overflow;
@@ -71,6 +72,12 @@ fn the_reference_refuses_bad_input() {
     assert_refused(Routing::new(&[0; 4], &[0.0; 4], 3, 2), "ids", Rule::Shape);
     assert_refused(Routing::new(&[0; 4], &[0.0; 2], 2, 2), "gates", Rule::Shape);
     assert_refused(Routing::new(&[], &[], 2, usize::MAX), "experts", Rule::Limit);
+}
+
+#[test]
+fn a_layout_reads_as_its_shape_scaling_and_grouping() {
+    let layout = fusewire_moe::weights_layout(Shape::new(DType::BF16, 32, 48), 2).unwrap();
+    assert_eq!(layout.to_string(), "E4M3 [32, 48] with Block128x128 scales, in a stack of 2");
 }
 
 mod nvrtc {

@@ -99,6 +99,24 @@ fn matches_the_fixture(run: Run) {
     }
 }
 
+#[test]
+fn an_infinity_spoils_its_tensor_unless_the_amax_is_given() {
+    let mut x = normal(Shape::new(DType::BF16, 32, 32), 1);
+    x.set(3, 5, f32::NEG_INFINITY);
+    for recipe in Recipe::all() {
+        let given = Recipe { amax: [Some(vec![4.0]), Some(vec![4.0])], ..recipe.clone() };
+        for (recipe, saturates) in [(recipe, false), (given, true)] {
+            for &direction in Direction::BOTH {
+                let values = reference::dequantize(&recipe.on_cpu(&x), direction, None, DType::F32).unwrap();
+                assert!(
+                    values.values().all(|value| value.is_finite() == saturates),
+                    "{direction:?} of {recipe:?}"
+                );
+            }
+        }
+    }
+}
+
 /// Each block has a 6, under an amax of 2688, so the elements reach the rounding unscaled.
 fn unscaled(rows: usize, value: impl Fn(usize, usize) -> f32) -> (Recipe, HostTensor) {
     let recipe = Recipe { directions: &[Direction::Rowwise], amax: [Some(vec![2688.0]), None], ..PLAIN };
