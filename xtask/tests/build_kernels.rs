@@ -122,6 +122,23 @@ fn a_recording_is_built_exactly_and_a_named_kernel_is_added() {
     assert!(sandbox.holds_exactly(&units[..3]));
 }
 
+/// The recording is frozen. What its program needs is recorded anew whenever the kernels' names change, and a GPU test
+/// of `crates/compatibility` holds it to the truth.
+#[test]
+fn the_released_recording_builds_all_that_its_program_needs_today() {
+    let recording = include_str!("../../crates/compatibility/fixtures/recording.txt");
+    let needs = include_str!("../../crates/compatibility/tests/compatibility/needs-today.txt");
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("used"), recording).unwrap();
+    run(&mut sandbox.command("--arch 90a --recorded used")).unwrap();
+
+    let pack = sandbox.pack(Arch::HOPPER);
+    let is_built =
+        |name: &&str| pack::entries(&pack).any(|entry| entry.name() == format!("{name} for sm_90a"));
+    let missing: Vec<&str> = needs.lines().filter(|name| !is_built(name)).collect();
+    assert!(missing.is_empty(), "the recording does not yield these of needs-today.txt: {missing:#?}");
+}
+
 #[test]
 fn bad_input_is_named_before_anything_is_compiled() {
     let (sandbox, name) = (Sandbox::new(), padding(Coverage::Sources)[0].to_string());
