@@ -3,7 +3,7 @@
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
-use std::{env, ptr};
+use std::ptr;
 
 use libloading::Library;
 
@@ -163,14 +163,14 @@ fn candidates() -> Vec<PathBuf> {
     // A driver cannot load the code of a later major version.
     let majors: &[u32] =
         if driver_version().is_ok_and(|version| version < 13000) { &[12] } else { &[13, 12] };
-    let toolkit = ["CUDA_HOME", "CUDA_PATH"].into_iter().find_map(env::var_os);
-    let toolkit = PathBuf::from(toolkit.unwrap_or_else(|| "/usr/local/cuda".into()));
+    let toolkit = ["CUDA_HOME", "CUDA_PATH"].into_iter().find_map(path_in);
+    let toolkit = toolkit.unwrap_or_else(|| "/usr/local/cuda".into());
+    // The wheels have `lib`, and on Windows CUDA 13 has `bin\x64`.
+    let folders = if cfg!(windows) { [r"bin\x64", "bin"] } else { ["lib64", "lib"] };
     let paths = majors.iter().flat_map(|major| {
-        let (folder, name) = match cfg!(windows) {
-            true => ("bin", format!("nvrtc64_{major}0_0.dll")),
-            false => ("lib64", format!("libnvrtc.so.{major}")),
-        };
-        [PathBuf::from(&name), toolkit.join(folder).join(name)]
+        let name =
+            if cfg!(windows) { format!("nvrtc64_{major}0_0.dll") } else { format!("libnvrtc.so.{major}") };
+        [PathBuf::from(&name)].into_iter().chain(folders.map(|folder| toolkit.join(folder).join(&name)))
     });
     paths.collect()
 }

@@ -143,6 +143,28 @@ mod nvrtc {
         );
     }
 
+    #[cfg(unix)]
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn the_search_skips_an_empty_variable_and_finds_a_wheel() {
+        if is_child() {
+            return println!("found {}", Nvrtc::get().unwrap().path().display());
+        }
+        let (nvrtc, wheel) = (Nvrtc::get().unwrap(), tempfile::tempdir().unwrap());
+        let name = format!("libnvrtc.so.{}", nvrtc.version().0);
+        let in_wheel = wheel.path().join("lib").join(&name);
+        fs::create_dir(wheel.path().join("lib")).unwrap();
+        std::os::unix::fs::symlink(nvrtc.path(), &in_wheel).unwrap();
+        let empty = Path::new("");
+        let log =
+            log_of(start(&[("FUSEWIRE_NVRTC", empty), ("CUDA_HOME", empty), ("CUDA_PATH", wheel.path())]));
+        // One on the library path comes first.
+        assert!(
+            log.contains("found libnvrtc.so") || log.contains(&format!("found {}", in_wheel.display())),
+            "{log}"
+        );
+    }
+
     #[test]
     #[ignore = "needs NVRTC"]
     fn a_virtual_architecture_gives_ptx() {
