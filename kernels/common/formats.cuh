@@ -29,6 +29,17 @@ template <int MANTISSA, int LEAST> DEVICE u32 encode_fp8_in_software(const float
   return word;
 }
 
+// CUDA 12.0 has the FP8 instruction only for sm_90, though sm_89 can run it.
+#if __CUDA_ARCH__ >= 900 || __CUDA_ARCH__ == 890 && (__CUDACC_VER_MAJOR__ > 12 || __CUDACC_VER_MINOR__ > 0)
+#define HAS_FP8_CONVERSION 1
+#endif
+
+// Every Blackwell has the FP4 instruction, in code for its own family. CUDA 12.8 has no macro for that.
+#if __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000 || defined(__CUDA_ARCH_FEAT_SM100_ALL) || \
+    defined(__CUDA_ARCH_FEAT_SM101_ALL) || defined(__CUDA_ARCH_FEAT_SM120_ALL)
+#define HAS_FP4_CONVERSION 1
+#endif
+
 #define ENCODE_FP8(format, word, v) \
   asm("{ .reg .b16 low, high;\n"    \
       "cvt.rn.satfinite." format    \
@@ -94,7 +105,7 @@ struct E4M3 {
     return magnitude == 0x7F ? quiet_nan() : as_float((code & 0x80) << 24 | magnitude << 20) * 0x1p120f;
   }
   static DEVICE u32 encode(const float (&values)[4]) {
-#if __CUDA_ARCH__ >= 890
+#if HAS_FP8_CONVERSION
     u32 word;
     ENCODE_FP8("e4m3", word, values);
     return word;
@@ -109,7 +120,7 @@ struct E5M2 {
   static constexpr float LARGEST = 57344.0f;
   static DEVICE float decode(u32 word, int i) { return F16::decode(word >> 8 * i << 8, 0); }
   static DEVICE u32 encode(const float (&values)[4]) {
-#if __CUDA_ARCH__ >= 890
+#if HAS_FP8_CONVERSION
     u32 word;
     ENCODE_FP8("e5m2", word, values);
     return word;
@@ -129,7 +140,7 @@ struct E2M1 {
   // A NaN must be positive, as every product is.
   static DEVICE u32 encode(const float (&values)[8]) {
     u32 word = 0;
-#if defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM120_ALL)
+#if HAS_FP4_CONVERSION
     UNROLL for (int i = 0; i < 8; i += 2) {
       u32 pair;
       asm("{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, %2, %1; cvt.u32.u8 %0, pair; }"

@@ -78,3 +78,55 @@ proptest! {
         }
     }
 }
+
+/// Which targets convert in hardware.
+mod nvrtc {
+    use fusewire_core::jit::{Arch, Nvrtc};
+
+    use crate::jit::unit;
+
+    /// The code of a kernel that encodes a word of `format`, with `prelude` before the header.
+    fn encoder(format: &str, prelude: &str, arch: Arch) -> Vec<u8> {
+        let text = format!(
+            "{prelude}\n#include \"common/formats.cuh\"\n\
+             extern \"C\" __global__ void probe(float (*in)[32 / {format}::BITS], u32* out) {{ *out = {format}::encode(*in); }}"
+        );
+        Nvrtc::get().unwrap().compile(&unit(text.leak()), arch).unwrap().code
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn fp8_is_left_to_software_on_ada_with_cuda_12_0() {
+        for (arch, minor, in_hardware) in
+            [("compute_89", 0, false), ("compute_89", 1, true), ("compute_90", 0, true)]
+        {
+            let version = format!(
+                "#undef __CUDACC_VER_MAJOR__\n#define __CUDACC_VER_MAJOR__ 12\n\
+                 #undef __CUDACC_VER_MINOR__\n#define __CUDACC_VER_MINOR__ {minor}"
+            );
+            for format in ["E4M3", "E5M2"] {
+                let ptx = String::from_utf8(encoder(format, &version, arch.parse().unwrap())).unwrap();
+                assert_eq!(
+                    ptx.contains("cvt.rn.satfinite"),
+                    in_hardware,
+                    "{format} on {arch} with 12.{minor}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn fp4_is_converted_in_hardware_on_every_blackwell() {
+        let known = |&arch: &Arch| Nvrtc::get().unwrap().check_support(arch).is_ok();
+        let blackwells: Vec<Arch> = (100..130).map(Arch::sm).filter(known).collect();
+        assert!(!blackwells.is_empty());
+        for arch in blackwells {
+            let without_features = format!(
+                "#undef __CUDA_ARCH_FAMILY_SPECIFIC__\n#undef __CUDA_ARCH_FEAT_SM{}_ALL",
+                arch.capability()
+            );
+            assert!(encoder("E2M1", "", arch) != encoder("E2M1", &without_features, arch), "{arch}");
+        }
+    }
+}
