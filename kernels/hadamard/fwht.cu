@@ -39,21 +39,24 @@ template <u32 BIT> DEVICE u32 line_start(u32 i) {
   return (own >> BIT << BIT) * LINES + own % (1 << BIT) + (i << BIT);
 }
 
-// The slab in shared memory. The two halves of every line are kept in separate planes, so that lanes
-// write consecutive 16 bytes. After the first round the planes never mix, and a large slab sends
+// The slab in shared memory. Every line is cut into pieces that are kept in separate planes, so that lanes
+// write consecutive bytes. After the first round the planes never mix, and a large slab sends
 // them through one after the other.
 class Exchange {
  public:
-  static constexpr u32 PLANES = 2 / PASSES;
+  static constexpr u32 PIECES = PASSES > 2 ? PASSES : 2, PIECE = LINE / PIECES, PLANES = PIECES / PASSES;
+  struct alignas(4 * PIECE) Piece {
+    float values[PIECE];
+  };
 
   // Words from the start. The padding spreads the lanes of the middle round over the banks.
   static __device__ constexpr u32 word(u32 index) {
-    return index / 4 % PLANES * PLANE + index / LINE * 4 + (index >> OUT_BIT) * 4 + index % 4;
+    return index / PIECE % PLANES * PLANE + index / LINE * PIECE + (index >> OUT_BIT) * PIECE + index % PIECE;
   }
 
-  // One half of this thread's line `i`.
-  template <u32 BIT> DEVICE float4& half_line(u32 i, u32 half) {
-    return reinterpret_cast<float4&>((words + word(line_start<BIT>(0)))[word((i << BIT) + 4 * half)]);
+  // One piece of this thread's line `i`.
+  template <u32 BIT> DEVICE Piece& piece(u32 i, u32 part) {
+    return reinterpret_cast<Piece&>((words + word(line_start<BIT>(0)))[word((i << BIT) + PIECE * part)]);
   }
 
   // Applies `transform` to every COUNT values that lie STRIDE apart.
@@ -61,7 +64,7 @@ class Exchange {
     // Where no carry crosses a field of `word`, a thread's addresses differ by constants.
     constexpr bool LINEAR = STRIDE >= LINE && (STRIDE >> OUT_BIT || (STRIDE * COUNT & STRIDE * COUNT - 1) == 0);
     NO_UNROLL for (u32 item = threadIdx.x; item < SLAB / PASSES / COUNT; item += THREADS) {
-      const u32 rank = PASSES == 1 ? item : item / 4 * LINE + item % 4,
+      const u32 rank = PASSES == 1 ? item : item / PIECE * LINE + item % PIECE,
                 first = rank / STRIDE * STRIDE * COUNT + rank % STRIDE;
       const auto at = [&](u32 i) -> float& {
         return LINEAR ? (words + word(first))[word(i * STRIDE)] : words[word(first + i * STRIDE)];
@@ -75,31 +78,36 @@ class Exchange {
   }
 
  private:
-  static constexpr u32 PLANE = round_up(SLAB / 2 + (SLAB >> OUT_BIT) * 4, 32) + 16;
+  static constexpr u32 PLANE = round_up(SLAB / PIECES + (SLAB >> OUT_BIT) * PIECE, 32) + 16;
   alignas(16) float words[PLANES * PLANE];
 };
 static_assert(sizeof(Exchange) <= SHARED_BYTES);
 
 // Takes `v` from the lines of the way in to those of the way out.
 DEVICE void middle_rounds(Exchange& exchange, float (&v)[LINES * LINE]) {
+  constexpr u32 PIECE = Exchange::PIECE;
   UNROLL for (u32 pass = 0; pass < PASSES; ++pass) {
-    const auto each_half_line = [&](auto visit) {
+    const auto each_piece = [&](auto visit) {
       UNROLL for (u32 i = 0; i < LINES; ++i) {
-        UNROLL for (u32 half = pass; half < pass + Exchange::PLANES; ++half) visit(i, half, v + i * LINE + 4 * half);
+        UNROLL for (u32 part = pass; part < pass + Exchange::PLANES; ++part)
+            visit(i, part, v + i * LINE + PIECE * part);
       }
     };
     if (pass > 0) __syncthreads();
-    each_half_line(
-        [&](u32 i, u32 half, float* own) { exchange.half_line<IN_BIT>(i, half) = {own[0], own[1], own[2], own[3]}; });
+    each_piece([&](u32 i, u32 part, float* own) {
+      Exchange::Piece piece;
+      UNROLL for (u32 j = 0; j < PIECE; ++j) piece.values[j] = own[j];
+      exchange.piece<IN_BIT>(i, part) = piece;
+    });
     __syncthreads();
     if constexpr (RUN_BITS > 3) {
       exchange.round<1 << MIDDLE_BITS, LINE>([](auto& values) { butterflies<1, span(3, MIDDLE_BITS)>(values); });
     }
     if constexpr (ORDER > 1)
       exchange.round<ORDER, 1 << RUN_BITS>([](auto& values) { multiply_by_small_matrix(values); });
-    each_half_line([&](u32 i, u32 half, float* own) {
-      const float4 four = exchange.half_line<OUT_BIT>(i, half);
-      own[0] = four.x, own[1] = four.y, own[2] = four.z, own[3] = four.w;
+    each_piece([&](u32 i, u32 part, float* own) {
+      const Exchange::Piece piece = exchange.piece<OUT_BIT>(i, part);
+      UNROLL for (u32 j = 0; j < PIECE; ++j) own[j] = piece.values[j];
     });
   }
 }

@@ -10,7 +10,7 @@ pub fn units(arch: Arch, coverage: Coverage) -> Vec<Unit> {
         fusewire_core::kernel::catalogue(coverage),
         fusewire_padding::catalogue(coverage),
         fusewire_transpose::catalogue(coverage),
-        fusewire_hadamard::catalogue(coverage),
+        fusewire_hadamard::catalogue(arch, coverage),
         fusewire_grouped_gemm::catalogue(arch, coverage),
         fusewire_moe::catalogue(coverage),
     ]

@@ -27,7 +27,7 @@ pub mod reference;
 mod rht;
 
 use fusewire_core::embed;
-use fusewire_core::jit::{File, Unit};
+use fusewire_core::jit::{Arch, File, Unit};
 use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
 pub use fusewire_core::{Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling};
@@ -46,6 +46,6 @@ const HEADERS: &[File] = &[
 
 /// The variants of this crate's kernels.
 #[doc(hidden)]
-pub fn catalogue(coverage: Coverage) -> Vec<Unit> {
-    [rht::catalogue(coverage), nvfp4::catalogue(coverage), fwht::catalogue(coverage)].concat()
+pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
+    [rht::catalogue(coverage), nvfp4::catalogue(coverage), fwht::catalogue(arch, coverage)].concat()
 }

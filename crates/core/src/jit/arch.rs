@@ -28,6 +28,16 @@ impl Arch {
         self.capability
     }
 
+    /// The shared memory that a block may have on every GPU of this compute capability.
+    pub const fn shared_bytes(self) -> usize {
+        1024 * match self.capability {
+            ..80 => 64,
+            80 | 87 => 163,
+            90..120 => 227,
+            _ => 99,
+        }
+    }
+
     /// Whether the driver finishes the compilation.
     pub const fn is_ptx(self) -> bool {
         self.ptx

@@ -1,7 +1,7 @@
 //! The variants of `fwht.cu`, and its parameter.
 
 use bytemuck::{Pod, Zeroable};
-use fusewire_core::jit::Unit;
+use fusewire_core::jit::{Arch, Unit};
 use fusewire_core::kernel::{Block, Coverage, Kernel, Matrix, Program};
 use fusewire_core::{DType, constants, embed, variants};
 
@@ -54,6 +54,7 @@ pub(super) struct Config {
     pub factors: Factors,
     pub signed: bool,
     pub inverse: bool,
+    pub arch: Arch,
 }
 
 impl Config {
@@ -64,9 +65,16 @@ impl Config {
         size.max(if odd == 1 { 8192 } else { odd * 32 * PER_THREAD })
     }
 
-    /// A slab whose F32 values would take more than 64 KiB passes through shared memory in halves.
+    /// A slab passes through shared memory in halves if its F32 values would take more than 64 KiB, and in halves
+    /// of that where the GPU has too little.
     fn passes(&self) -> usize {
-        self.slab().div_ceil(16 << 10)
+        let passes = self.slab().div_ceil(16 << 10);
+        if self.shared_bytes(passes) <= self.arch.shared_bytes() { passes } else { 2 * passes }
+    }
+
+    /// `Exchange` pads each 32 words with at most 4, and each plane with under 48.
+    fn shared_bytes(&self, passes: usize) -> usize {
+        4 * (self.slab() / passes * 9 / 8 + 96)
     }
 
     /// The blocks on one SM. A thread needs about 96 registers, and more where it holds values between passes.
@@ -108,13 +116,12 @@ impl Kernel for Config {
     }
 
     fn block(&self) -> Block {
-        // `Exchange` pads each 32 words with at most 4, and each plane with under 48.
-        let words = self.slab() / self.passes() * 9 / 8 + 96;
-        Block { shared_bytes: 4 * words as u32, ..Block::of((self.slab() / PER_THREAD) as u32) }
+        let threads = (self.slab() / PER_THREAD) as u32;
+        Block { shared_bytes: self.shared_bytes(self.passes()) as u32, ..Block::of(threads) }
     }
 }
 
-pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
+pub(crate) fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
     let sizes = (2..=super::MAX_SIZE).filter(|size| match coverage {
         // One size for each shape of the rounds.
         Coverage::Sources | Coverage::Pairs => {
@@ -132,6 +139,7 @@ pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
         dtype: DType::WIDE,
         access: &accesses,
         signed: &flags,
-        inverse: &flags
+        inverse: &flags,
+        arch: &[arch]
     }))
 }

@@ -142,8 +142,14 @@ impl<'a> Fwht<'a> {
         let x = self.x.map_or(Ok(out), |x| call.read("x", x))?;
         let signs = self.signs.map_or(Ok(0), |signs| call.read_buffer("signs", signs, shape.cols))?;
         let access = Access::of([&x, &out], shape.dtype);
-        let config =
-            Config { dtype: shape.dtype, access, factors, signed: signs != 0, inverse: self.options.inverse };
+        let config = Config {
+            dtype: shape.dtype,
+            access,
+            factors,
+            signed: signs != 0,
+            inverse: self.options.inverse,
+            arch: call.device().arch,
+        };
         let params = Params {
             x,
             out,

@@ -8,6 +8,6 @@ mod nvrtc {
     #[test]
     #[ignore = "needs NVRTC"]
     fn kernels_compile() {
-        fusewire_testkit::compile_catalogue(|_, coverage| fusewire_hadamard::catalogue(coverage));
+        fusewire_testkit::compile_catalogue(fusewire_hadamard::catalogue);
     }
 }
