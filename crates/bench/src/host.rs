@@ -1,4 +1,4 @@
-//! What Fusewire costs the host: a cold compile, and a warm call beside a bare launch.
+//! What Fusewire costs outside a graph: a cold compile, a warm call beside a bare launch, and a chain of calls.
 
 use std::ptr;
 use std::time::Instant;
@@ -7,6 +7,7 @@ use anyhow::Result;
 use fusewire_core::cudarc::driver::{result, sys};
 use fusewire_core::jit::{Arch, File, Nvrtc, Source, Unit};
 use fusewire_core::kernel::Coverage;
+use fusewire_core::with_dependent_launches;
 use fusewire_testkit::{gpu, tracked_gpu};
 use serde_json::{Value, json};
 
@@ -36,21 +37,32 @@ pub fn compile_times() -> Result<Vec<Value>> {
     Ok(lines.collect())
 }
 
-/// The microseconds that `call` holds the host: the median of 31 bursts that are too short to fill the queue.
-fn host_time(stream: &Stream, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
-    const BURST: u32 = 50;
-    let mut burst = || -> Result<f64> {
+/// Microseconds for each call of a burst.
+struct Burst {
+    /// Until the last is enqueued.
+    enqueued: f64,
+    /// Until the GPU has finished the last.
+    finished: f64,
+}
+
+/// The medians of 31 bursts that are too short to fill the queue.
+fn time_bursts(stream: &Stream, mut call: impl FnMut() -> Result<()>) -> Result<Burst> {
+    const CALLS: u32 = 50;
+    let mut burst = || -> Result<(f64, f64)> {
         let start = Instant::now();
-        (0..BURST).try_for_each(|_| call())?;
-        let held = start.elapsed();
+        let for_each_call = || start.elapsed().as_secs_f64() * 1e6 / f64::from(CALLS);
+        (0..CALLS).try_for_each(|_| call())?;
+        let enqueued = for_each_call();
         stream.synchronize()?;
-        Ok(held.as_secs_f64() * 1e6 / f64::from(BURST))
+        Ok((enqueued, for_each_call()))
     };
-    Ok((median((0..31).map(|_| burst()).collect::<Result<_>>()?) * 100.0).round() / 100.0)
+    let (enqueued, finished) = (0..31).map(|_| burst()).collect::<Result<_>>()?;
+    let [enqueued, finished] = [enqueued, finished].map(|times| (median(times) * 100.0).round() / 100.0);
+    Ok(Burst { enqueued, finished })
 }
 
 /// An empty kernel with no parameters, launched straight through the driver.
-fn bare_launch(stream: &Stream) -> Result<f64> {
+fn bare_launch(stream: &Stream) -> Result<Burst> {
     let file = File { path: "bench/empty.cu", text: "extern \"C\" __global__ void empty() {}" };
     let unit = Unit::new(Source { file, headers: &[] }, Vec::new());
     let code = Nvrtc::get()?.compile(&unit, fusewire_core::Device::of(stream.context())?.arch)?.code;
@@ -58,7 +70,7 @@ fn bare_launch(stream: &Stream) -> Result<f64> {
     let function = unsafe {
         result::module::get_function(result::module::load_data(code.as_ptr().cast())?, c"empty".into())?
     };
-    host_time(stream, || {
+    time_bursts(stream, || {
         // SAFETY: the kernel takes nothing and does nothing.
         Ok(unsafe {
             sys::cuLaunchKernel(
@@ -83,10 +95,22 @@ fn bare_launch(stream: &Stream) -> Result<f64> {
 pub fn call_cost(workload: &Workload, backend: &str) -> Result<Value> {
     let cost = |stream: Stream| -> Result<f64> {
         let mut job = jobs::build(&stream, workload, backend)?;
-        host_time(&stream, || Ok(job.launch(&stream)?))
+        Ok(time_bursts(&stream, || Ok(job.launch(&stream)?))?.enqueued)
     };
-    let (bare, untracked, tracked) = (bare_launch(&gpu())?, cost(gpu())?, cost(tracked_gpu())?);
+    let (bare, untracked, tracked) = (bare_launch(&gpu())?.enqueued, cost(gpu())?, cost(tracked_gpu())?);
     Ok(
         json!({"call": workload.name, "backend": backend, "bare_us": bare, "host_us": untracked, "tracked_host_us": tracked}),
     )
+}
+
+/// The time of one call of `workload` in a chain on a stream of its own, by default and with dependent launches.
+pub fn chain_cost(workload: &Workload, backend: &str) -> Result<Value> {
+    let stream = gpu();
+    let mut job = jobs::build(&stream, workload, backend)?;
+    let plain = time_bursts(&stream, || Ok(job.launch(&stream)?))?.finished;
+    let chain = || time_bursts(&stream, || Ok(job.launch(&stream)?));
+    // SAFETY: the stream is synchronised before it is dropped, even after an error.
+    let dependent = unsafe { with_dependent_launches(chain) };
+    stream.synchronize()?;
+    Ok(json!({"chain": workload.name, "backend": backend, "us": plain, "dependent_us": dependent?.finished}))
 }

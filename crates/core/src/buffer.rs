@@ -1,18 +1,17 @@
 //! Borrowed device memory: a cudarc slice or view, or a raw address from another framework.
 
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::{fmt, marker::PhantomData};
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 
-use crate::{Result, ensure};
-
-/// An address that is ready for work on a stream, and the guard to drop once that work is enqueued.
-pub(crate) type Acquired<'a> = (u64, Option<SyncOnDrop<'a>>);
+use crate::Result;
+use crate::uses::Uses;
 
 /// [`DevicePtr`] without the element type.
 pub(crate) trait Readable: Send + Sync {
-    fn home(&self) -> &CudaStream;
+    fn home(&self) -> &Arc<CudaStream>;
     fn read<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>);
 }
 
@@ -26,7 +25,7 @@ pub(crate) trait Writable: Readable {
 struct Of<T, B>(PhantomData<fn() -> T>, B);
 
 impl<T, B: DevicePtr<T> + Send + Sync> Readable for Of<T, B> {
-    fn home(&self) -> &CudaStream {
+    fn home(&self) -> &Arc<CudaStream> {
         self.1.stream()
     }
 
@@ -61,28 +60,26 @@ unsafe impl Send for Unique<'_> {}
 unsafe impl Sync for Unique<'_> {}
 
 impl<'a> Shared<'a> {
-    pub(crate) fn acquire(self, argument: &'static str, stream: &'a CudaStream) -> Result<Acquired<'a>> {
+    pub(crate) fn acquire(self, argument: &'static str, uses: &mut Uses<'a>) -> Result<u64> {
         match self {
-            Self::Raw(address) => Ok((address, None)),
+            Self::Raw(address) => Ok(address),
             Self::Borrowed(owner) => {
-                same_context(argument, owner.home(), stream)?;
-                let (address, guard) = owner.read(stream);
-                Ok((address, Some(guard)))
+                uses.add_home(argument, owner.home())?;
+                Ok(uses.hold(owner.read(uses.stream())))
             }
         }
     }
 }
 
 impl<'a> Exclusive<'a> {
-    pub(crate) fn acquire(self, argument: &'static str, stream: &'a CudaStream) -> Result<Acquired<'a>> {
+    pub(crate) fn acquire(self, argument: &'static str, uses: &mut Uses<'a>) -> Result<u64> {
         match self {
-            Self::Raw(address) => Ok((address, None)),
+            Self::Raw(address) => Ok(address),
             Self::Borrowed(Unique(mut owner, _)) => {
                 // SAFETY: this consumes the exclusive borrow that the pointer stands for.
                 let owner = unsafe { owner.as_mut() };
-                same_context(argument, owner.home(), stream)?;
-                let (address, guard) = owner.write(stream);
-                Ok((address, Some(guard)))
+                uses.add_home(argument, owner.home())?;
+                Ok(uses.hold(owner.write(uses.stream())))
             }
         }
     }
@@ -112,21 +109,12 @@ impl<R> fmt::Debug for Memory<R> {
     }
 }
 
-fn same_context(argument: &'static str, home: &CudaStream, stream: &CudaStream) -> Result<()> {
-    let (theirs, ours) = (home.context(), stream.context());
-    ensure!(
-        theirs.cu_ctx() == ours.cu_ctx(),
-        Memory,
-        argument,
-        "belongs to a context on GPU {}, but the stream belongs to another, on GPU {}",
-        theirs.ordinal(),
-        ours.ordinal()
-    );
-    Ok(())
-}
-
 /// Device memory that an operation reads as a flat run of `T`: scales, indices, a flag. A reference to a
 /// cudarc slice or view converts into one.
+///
+/// So does any other [`DevicePtr`]. That trait is safe to implement, but its address and length are believed here, and
+/// by [`Tensor`](crate::Tensor) and the mutable forms, as they are by cudarc's own copies. A type that reports memory
+/// which it does not own makes kernels touch that memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Buffer<'a, T> {
     pub(crate) memory: Shared<'a>,

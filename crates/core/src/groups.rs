@@ -4,6 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use cudarc::driver::{CudaSlice, CudaStream, CudaViewMut};
 
+use crate::uses::{Uses, join};
 use crate::{MAX_EXTENT, Result, ensure};
 
 /// Splits the rows of a buffer into consecutive groups, one per expert.
@@ -111,14 +112,17 @@ impl Groups {
             "has {} entries, but there are {count} groups",
             sizes.len()
         );
+        let _uses = Uses::of(stream, "groups", self.offsets().stream())?;
         Ok(stream.memcpy_htod(&offsets_of(sizes)?, &mut self.offsets_mut())?)
     }
 
-    /// Waits for `stream`, returns whether a kernel met bad offsets or row indices, and clears the flag.
+    /// Waits for `stream`, returns whether a kernel met bad offsets or row indices, and clears the flag. With
+    /// cudarc's event tracking on, it also waits for the kernels on other streams.
     pub fn take_fault(&mut self, stream: &Arc<CudaStream>) -> Result<bool> {
-        // Kernels raise the flag through a shared borrow, so cudarc tracks them as readers. Only an exclusive
-        // access waits for those.
-        drop(cudarc::driver::DevicePtrMut::device_ptr_mut(&mut self.fault, stream));
+        // Kernels on any stream raise the flag through a shared borrow, and its home waits for each of them.
+        if self.fault.context().is_event_tracking() {
+            join(stream, self.fault.stream())?;
+        }
         let raised = stream.clone_dtoh(&self.fault)?;
         stream.memset_zeros(&mut self.fault)?;
         stream.synchronize()?;

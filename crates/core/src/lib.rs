@@ -27,6 +27,7 @@ mod registry;
 mod scaling;
 mod shape;
 mod tensor;
+mod uses;
 
 // The Fusewire crates pin one another's exact version, so these are theirs to change.
 #[doc(hidden)]
@@ -51,7 +52,7 @@ pub mod types {
     pub use crate::groups::{Groups, padded_capacity};
     pub use crate::host::HostTensor;
     pub use crate::jit::add_built_kernels;
-    pub use crate::kernel::warm_up;
+    pub use crate::kernel::{warm_up, with_dependent_launches};
     pub use crate::list::List;
     pub use crate::owned::DeviceTensor;
     pub use crate::shape::{MAX_EXTENT, Shape, Shaped};

@@ -26,6 +26,15 @@ struct Tables {
     host: Vec<u64>,
     records: CudaSlice<u8>,
     maps: CudaSlice<u8>,
+    /// Whether some tracked item has another home than the tables.
+    has_other_homes: bool,
+}
+
+impl Tables {
+    /// Whether a call must bind every item. If not, the order that binding the tables gives is enough.
+    fn items_need_binding(&self) -> bool {
+        self.has_other_homes || self.records.context().is_managing_stream_synchronization()
+    }
 }
 
 /// A list as a launch sees it.
@@ -54,7 +63,7 @@ impl<T: Argument> List<T> {
         let mut call = Call::new(stream)?;
         let host: Vec<T::Record> =
             items.iter_mut().map(|item| item.bind(&mut call, "items")).collect::<Result<_>>()?;
-        let has_tma = call.device().arch == Arch::HOPPER;
+        let (has_tma, has_other_homes) = (call.device().arch == Arch::HOPPER, call.uses.has_other_homes());
         drop(call);
 
         let describe =
@@ -69,6 +78,7 @@ impl<T: Argument> List<T> {
             records: upload(stream, &host)?,
             maps: upload(stream, &maps)?,
             host: bytemuck::cast_slice(&host).to_vec(),
+            has_other_homes,
         };
         Ok(Self { items, tables })
     }
@@ -96,7 +106,7 @@ impl<'a> Call<'a> {
         argument: &'static str,
         list: &'a List<T>,
     ) -> Result<Table<'a, T::Record>> {
-        if self.tracks_events() {
+        if list.tables.items_need_binding() {
             list.items.iter().try_for_each(|item| item.read(self, argument).map(drop))?;
         }
         self.table(argument, &list.tables)
@@ -108,7 +118,7 @@ impl<'a> Call<'a> {
         argument: &'static str,
         list: &'a mut List<T>,
     ) -> Result<Table<'a, T::Record>> {
-        if self.tracks_events() {
+        if list.tables.items_need_binding() {
             list.items.iter_mut().try_for_each(|item| item.bind(self, argument).map(drop))?;
         }
         self.table(argument, &list.tables)

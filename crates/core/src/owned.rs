@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream, CudaViewMut};
 
+use crate::uses::Uses;
 use crate::{Buffer, BufferMut, HostTensor, Result, Shape, Shaped, Tensor, TensorMut, View, ViewMut};
 
 /// A dense row-major matrix that owns its device memory.
@@ -29,6 +30,7 @@ impl DeviceTensor {
 
     /// Copies it to the host, once the work on `stream` is done.
     pub fn download(&self, stream: &Arc<CudaStream>) -> Result<HostTensor> {
+        let _uses = Uses::of(stream, "tensor", self.bytes.stream())?;
         let bytes = stream.clone_dtoh(&self.bytes)?;
         stream.synchronize()?;
         HostTensor::from_bytes(self.shape, bytes)

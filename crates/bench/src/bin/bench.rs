@@ -34,6 +34,8 @@ enum Measure {
     Kernels,
     /// The host's time for a warm call
     Calls,
+    /// The time of each call in a chain of direct launches, with and without `with_dependent_launches`
+    Chains,
     /// The peak memory of each layer, with the gradient of `up` deferred
     Memory,
     /// The time of a cold compile of each kernel, which needs no GPU
@@ -100,6 +102,7 @@ fn main() -> Result<ExitCode> {
         for backend in jobs::backends(workload).iter().take(if quick { 1 } else { usize::MAX }) {
             let line = match measure {
                 Measure::Calls => host::call_cost(workload, backend),
+                Measure::Chains => host::chain_cost(workload, backend),
                 Measure::Memory if workload.is_layer() => deferred_peak(&stream, workload),
                 Measure::Memory => continue,
                 Measure::Once => launch_once(&stream, workload, backend),

@@ -18,6 +18,9 @@ static ADDED: RwLock<Vec<Cow<'static, [u8]>>> = RwLock::new(Vec::new());
 /// where there is no NVRTC the operation's error names the command that builds it. The error here is for `kernels`
 /// that are no such file at all.
 ///
+/// Trust the file as you would a shared library. Its checksums find damage and not forgery, and the machine code in it
+/// can touch any memory of the GPU. The same goes for `FUSEWIRE_KERNELS_DIR` and the disk cache.
+///
 /// ```no_run
 /// # use fusewire_core::add_built_kernels;
 /// # macro_rules! include_bytes { ($path:literal) => { b"" } }

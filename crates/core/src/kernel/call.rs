@@ -3,10 +3,11 @@
 use std::cell::Cell;
 use std::ptr;
 
-use cudarc::driver::{CudaStream, SyncOnDrop, sys};
+use cudarc::driver::{CudaStream, sys};
 
-use super::{Device, Function, GroupsRecord, Kernel, Matrix};
-use crate::buffer::Acquired;
+use super::scope::with_flag;
+use super::{Device, Function, GroupsRecord, Kernel, Matrix, dependent};
+use crate::uses::Uses;
 use crate::{Buffer, BufferMut, Groups, MAX_EXTENT, Result, Shape, Tensor, TensorMut, ensure};
 
 thread_local! {
@@ -17,25 +18,15 @@ thread_local! {
 /// its kernels and loads them, and then touches no buffer. The same calls are warm afterwards, for any row
 /// counts and routing that lead to the same configs.
 pub fn warm_up<T>(calls: impl FnOnce() -> T) -> T {
-    struct Restore(bool);
-
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            WARMING_UP.set(self.0);
-        }
-    }
-
-    let _restore = Restore(WARMING_UP.replace(true));
-    calls()
+    with_flag(&WARMING_UP, calls)
 }
 
 /// The launches of one operation. Binding a buffer orders the stream after its earlier users, where cudarc
 /// tracks them, and dropping the call records this use.
 pub struct Call<'a> {
-    stream: &'a CudaStream,
+    pub(crate) uses: Uses<'a>,
     device: Device,
     context_id: u64,
-    guards: Vec<SyncOnDrop<'a>>,
 }
 
 impl<'a> Call<'a> {
@@ -46,7 +37,7 @@ impl<'a> Call<'a> {
         let mut context_id = 0;
         // SAFETY: the stream keeps its context alive.
         unsafe { sys::cuCtxGetId(context.cu_ctx(), &mut context_id) }.result()?;
-        Ok(Self { stream, device: Device::of(context)?, context_id, guards: Vec::new() })
+        Ok(Self { uses: Uses::on(stream), device: Device::of(context)?, context_id })
     }
 
     /// The GPU that it runs on.
@@ -59,16 +50,19 @@ impl<'a> Call<'a> {
         WARMING_UP.get()
     }
 
+    /// Whether its launches may overlap the end of the kernel before them.
+    pub fn launches_are_dependent(&self) -> bool {
+        self.device.dependent_launch && dependent::is_safe_on(self.uses.stream())
+    }
+
     /// Binds an input.
     pub fn read(&mut self, argument: &'static str, tensor: Tensor<'a>) -> Result<Matrix> {
-        let acquired = tensor.memory.acquire(argument, self.stream)?;
-        self.matrix(argument, acquired, tensor.shape, tensor.pitch)
+        matrix(argument, tensor.memory.acquire(argument, &mut self.uses)?, tensor.shape, tensor.pitch)
     }
 
     /// Binds an output.
     pub fn write(&mut self, argument: &'static str, tensor: TensorMut<'a>) -> Result<Matrix> {
-        let acquired = tensor.memory.acquire(argument, self.stream)?;
-        self.matrix(argument, acquired, tensor.shape, tensor.pitch)
+        matrix(argument, tensor.memory.acquire(argument, &mut self.uses)?, tensor.shape, tensor.pitch)
     }
 
     /// Binds an input of at least `len` elements, and returns its address.
@@ -79,7 +73,7 @@ impl<'a> Call<'a> {
         len: usize,
     ) -> Result<u64> {
         ensure!(buffer.len >= len, Shape, argument, "has {} elements, but needs {len}", buffer.len);
-        self.hold(argument, buffer.memory.acquire(argument, self.stream)?, align_of::<T>())
+        aligned(argument, buffer.memory.acquire(argument, &mut self.uses)?, align_of::<T>())
     }
 
     /// Binds an output of at least `len` elements, and returns its address.
@@ -90,7 +84,7 @@ impl<'a> Call<'a> {
         len: usize,
     ) -> Result<u64> {
         ensure!(buffer.len >= len, Shape, argument, "has {} elements, but needs {len}", buffer.len);
-        self.hold(argument, buffer.memory.acquire(argument, self.stream)?, align_of::<T>())
+        aligned(argument, buffer.memory.acquire(argument, &mut self.uses)?, align_of::<T>())
     }
 
     /// Binds `groups` as they split a buffer of `rows`.
@@ -113,7 +107,7 @@ impl<'a> Call<'a> {
     /// Finds or compiles `kernel`. An operation loads all its kernels before it launches the first, so that a
     /// failure leaves its outputs alone.
     pub fn load<K: Kernel>(&self, kernel: K) -> Result<Function<K>> {
-        K::program().function(kernel, self.context_id, self.device.arch)
+        K::program().function(kernel, self.context_id, &self.device)
     }
 
     /// Enqueues `blocks` blocks, if there are any.
@@ -143,7 +137,7 @@ impl<'a> Call<'a> {
         // SAFETY: both are C structs for which all zeros is a valid value.
         let (mut attributes, mut config): ([sys::CUlaunchAttribute; 2], sys::CUlaunchConfig) =
             unsafe { std::mem::zeroed() };
-        if self.device.dependent_launch {
+        if self.launches_are_dependent() {
             attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
             attributes[0].value.programmaticStreamSerializationAllowed = 1;
             config.numAttrs += 1;
@@ -158,7 +152,7 @@ impl<'a> Call<'a> {
         (config.gridDimX, config.gridDimY, config.gridDimZ) = (blocks as u32, 1, 1);
         (config.blockDimX, config.blockDimY, config.blockDimZ) = (function.block.threads, 1, 1);
         config.sharedMemBytes = function.block.shared_bytes;
-        config.hStream = self.stream.cu_stream();
+        config.hStream = self.uses.stream().cu_stream();
         config.attrs = attributes.as_mut_ptr();
         let mut arguments = [ptr::from_ref(params).cast_mut().cast()];
         // SAFETY: the kernel asserts the size of its one parameter, which the driver copies before it returns.
@@ -167,36 +161,19 @@ impl<'a> Call<'a> {
             .result()?;
         Ok(())
     }
+}
 
-    pub(crate) fn tracks_events(&self) -> bool {
-        self.stream.context().is_managing_stream_synchronization()
-    }
+fn matrix(argument: &'static str, address: u64, shape: Shape, pitch: usize) -> Result<Matrix> {
+    let address = aligned(argument, address, shape.dtype.bytes(1))?;
+    Ok(Matrix { address, pitch: pitch as u64, rows: shape.rows as u32, cols: shape.cols as u32 })
+}
 
-    fn matrix(
-        &mut self,
-        argument: &'static str,
-        acquired: Acquired<'a>,
-        shape: Shape,
-        pitch: usize,
-    ) -> Result<Matrix> {
-        let address = self.hold(argument, acquired, shape.dtype.bytes(1))?;
-        Ok(Matrix { address, pitch: pitch as u64, rows: shape.rows as u32, cols: shape.cols as u32 })
-    }
-
-    fn hold(
-        &mut self,
-        argument: &'static str,
-        (address, guard): Acquired<'a>,
-        alignment: usize,
-    ) -> Result<u64> {
-        // A guard with nothing to record is dropped here, so a call allocates only when events are tracked.
-        self.guards.extend(guard.filter(|guard| !matches!(guard, SyncOnDrop::Record(None))));
-        ensure!(
-            address.is_multiple_of(alignment as u64),
-            Memory,
-            argument,
-            "starts at {address:#x}, but its elements need a multiple of {alignment}"
-        );
-        Ok(address)
-    }
+fn aligned(argument: &'static str, address: u64, alignment: usize) -> Result<u64> {
+    ensure!(
+        address.is_multiple_of(alignment as u64),
+        Memory,
+        argument,
+        "starts at {address:#x}, but its elements need a multiple of {alignment}"
+    );
+    Ok(address)
 }

@@ -2,6 +2,7 @@
 
 use cudarc::driver::{CudaContext, sys};
 
+use super::dependent;
 use crate::jit::Arch;
 use crate::registry::Registry;
 use crate::{Error, Result, driver_version, ensure};
@@ -17,7 +18,8 @@ pub struct Device {
     pub multiprocessors: usize,
     /// The most shared memory that one block may have, in bytes.
     pub shared_bytes: usize,
-    /// Whether a kernel may start while the one before it in the stream is finishing.
+    /// Whether a kernel may start while the one before it in the stream is finishing. See
+    /// [`with_dependent_launches`](crate::with_dependent_launches).
     pub dependent_launch: bool,
 }
 
@@ -54,7 +56,9 @@ impl Device {
             multiprocessors: context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             shared_bytes: context.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
             // Graphs can capture such launches from CUDA 12.3 on.
-            dependent_launch: arch.capability() >= 90 && driver_version()? >= 12030,
+            dependent_launch: dependent::is_enabled()?
+                && arch.capability() >= 90
+                && driver_version()? >= 12030,
         })
     }
 }

@@ -6,7 +6,8 @@ use std::marker::PhantomData;
 use bytemuck::NoUninit;
 use cudarc::driver::{result, sys};
 
-use crate::jit::{self, Arch, File, Source, Unit};
+use super::Device;
+use crate::jit::{self, File, Source, Unit};
 use crate::registry::Registry;
 use crate::{Error, Result};
 
@@ -102,17 +103,23 @@ impl<K: Kernel> Program<K> {
 
     /// `context` is the id of the current context. Ids are never reused, so a module can simply live as long as
     /// its context does.
-    pub(super) fn function(&self, kernel: K, context: u64, arch: Arch) -> Result<Function<K>> {
+    pub(super) fn function(&self, kernel: K, context: u64, device: &Device) -> Result<Function<K>> {
         let block = kernel.block();
-        let handle = self.loaded.get_or_make((context, kernel), || load(&kernel.unit(), arch, block))?;
+        let handle = self.loaded.get_or_make((context, kernel), || load(&kernel.unit(), device, block))?;
         Ok(Function { handle: handle.0, block, kernel: PhantomData })
     }
 }
 
-fn load(unit: &Unit, arch: Arch, block: Block) -> Result<Handle> {
+fn load(unit: &Unit, device: &Device, block: Block) -> Result<Handle> {
     use sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as SHARED_LIMIT;
 
-    let code = jit::code(unit, arch)?;
+    if block.shared_bytes as usize > device.shared_bytes {
+        let (needed, limit) = (block.shared_bytes, device.shared_bytes);
+        return Err(Error::Unsupported(format!(
+            "{unit} needs {needed} bytes of shared memory, but this GPU gives a block {limit}"
+        )));
+    }
+    let code = jit::code(unit, device.arch)?;
     let name = CString::new(unit.source.entry())
         .map_err(|error| Error::Compile { kernel: unit.to_string(), log: error.to_string() })?;
     // SAFETY: the code is the compiler's whole output, and the module is never unloaded.

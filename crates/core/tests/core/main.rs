@@ -2,6 +2,7 @@
 
 mod built;
 mod child;
+mod dependent;
 mod descriptors;
 mod formats;
 mod jit;
