@@ -103,4 +103,3 @@ struct Matrix {
 
   DEVICE u8* row(u32 index) const { return data + index * pitch; }
 };
-static_assert(sizeof(Matrix) == 24);

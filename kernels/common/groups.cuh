@@ -11,7 +11,6 @@ struct Groups {
 
   DEVICE void raise_fault() const { *fault = 1; }
 };
-static_assert(sizeof(Groups) == 24);
 
 // The rows of one group.
 struct Span {

@@ -58,4 +58,3 @@ struct Side {
 struct Quantized {
   Side sides[2];  // by Axis
 };
-static_assert(sizeof(Scales) == 24 && sizeof(Quantized) == 112);

@@ -18,7 +18,6 @@ struct ScaleRule {
     return as_float(as_bits(scale > F32::LARGEST ? cap : scale) & (power_of_two ? 0xFF800000 : 0xFFFFFFFF));
   }
 };
-static_assert(sizeof(ScaleRule) == 8);
 
 // What a block's elements are multiplied by, and what is stored to undo that.
 template <class Stored> struct BlockScale {

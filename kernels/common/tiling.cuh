@@ -47,4 +47,3 @@ struct Tiling {
             col,         min(cols - col, TILE), offset == 0 && col == 0};
   }
 };
-static_assert(sizeof(Tiling) == 40);

@@ -21,6 +21,7 @@ mod error;
 mod groups;
 mod host;
 mod list;
+mod mirror;
 mod owned;
 mod quantized;
 mod registry;

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{DType, Result, ensure};
+use crate::{DType, Result, ensure, mirror};
 
 /// `ScaleRule` in `scaling.cuh`: the F32 scale that takes an amax to the top of a format.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -12,6 +12,8 @@ pub struct ScaleRule {
     power_of_two: u16,
     propagates_infinity: u16,
 }
+
+mirror!(ScaleRule { epsilon, power_of_two, propagates_infinity });
 
 impl ScaleRule {
     /// An amax counts as at least `epsilon`. With `power_of_two`, the scale is rounded down to one.

@@ -116,6 +116,8 @@ struct Params {
     groups: GroupsRecord,
 }
 
+impl fusewire_core::kernel::Mirror for Params {}
+
 /// The kernel of its own, loaded and ready to follow a product.
 pub(crate) struct SwigluPass(Function<Config>, Params);
 

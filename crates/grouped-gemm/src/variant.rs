@@ -41,6 +41,8 @@ pub(crate) struct Params {
     pub unused: [u32; 29],
 }
 
+impl fusewire_core::kernel::Mirror for Params {}
+
 /// `Storage` in `problem.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Storage {

@@ -5,7 +5,7 @@ use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{Block, Call, Coverage, Kernel, Matrix, Program, TILE_THREADS, Tiling};
 use fusewire_core::{
-    DType, Direction, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, ensure, variants,
+    DType, Direction, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, ensure, mirror, variants,
 };
 
 /// Transformer Engine's signs. Bit `i` negates input `i` of every 16.
@@ -89,6 +89,8 @@ struct Params {
     out: Matrix,
     signs: u64,
 }
+
+mirror!(Params { tiling, x, out, signs });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Config {

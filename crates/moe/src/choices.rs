@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{Block, Call, Coverage, Kernel, Matrix, Program};
-use fusewire_core::{DType, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, variants};
+use fusewire_core::{DType, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, mirror, variants};
 
 use crate::Routing;
 
@@ -111,6 +111,8 @@ struct Params {
     top_k: u32,
     lines: u32,
 }
+
+mirror!(Params { tokens, routed, rows, row_gates, top_k, lines });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Config {

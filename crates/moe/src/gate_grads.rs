@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::kernel::{Block, Call, Kernel, Matrix, Program};
-use fusewire_core::{BufferMut, DType, Result, Shape, Shaped, Tensor, embed};
+use fusewire_core::{BufferMut, DType, Result, Shape, Shaped, Tensor, embed, mirror};
 
 use crate::Routing;
 
@@ -38,6 +38,8 @@ pub(crate) struct Params {
     pairs: u32,
     unused: u32,
 }
+
+mirror!(Params { parts, rows, out, pairs, unused });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct GateGrads;

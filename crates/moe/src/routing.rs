@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::cudarc::driver::{CudaSlice, CudaStream};
 use fusewire_core::kernel::{Block, Call, Kernel, Program};
-use fusewire_core::{Buffer, Groups, MAX_EXTENT, Result, embed, ensure};
+use fusewire_core::{Buffer, Groups, MAX_EXTENT, Result, embed, ensure, mirror};
 
 /// Which rows of the experts' buffers belong to which token, on the device.
 ///
@@ -149,6 +149,8 @@ pub(crate) struct Params {
     experts: u32,
     unused: u32,
 }
+
+mirror!(Params { ids, gates, offsets, fault, rows, row_tokens, row_gates, pairs, top_k, experts, unused });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Route;

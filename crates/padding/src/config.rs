@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{Block, Chunking, Coverage, GroupsRecord, Kernel, Matrix, Program};
-use fusewire_core::{embed, variants};
+use fusewire_core::{embed, mirror, variants};
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -19,6 +19,19 @@ pub(crate) struct Params {
     pub multiple: u32,
     pub unused: u32,
 }
+
+mirror!(Params {
+    source,
+    target,
+    groups,
+    padded_offsets,
+    sources,
+    targets,
+    tensors,
+    element_bits,
+    multiple,
+    unused,
+});
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mode {

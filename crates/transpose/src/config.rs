@@ -6,7 +6,7 @@ use fusewire_core::kernel::{
     Block, Coverage, Kernel, Matrix, Program, QuantizedRecord, TILE_THREADS, Tiling,
 };
 use fusewire_core::reference::ScaleRule;
-use fusewire_core::{Activation, DType, Scaling, constants, embed, variants};
+use fusewire_core::{Activation, DType, Scaling, constants, embed, mirror, variants};
 
 use crate::Nonlinearity;
 
@@ -29,6 +29,23 @@ pub(crate) struct Params {
     pub clamp: [f32; 3],
     pub scale_is_amax: u32,
 }
+
+mirror!(Params {
+    tiling,
+    x,
+    dy,
+    out,
+    x_list,
+    out_list,
+    gather,
+    scale,
+    amax,
+    noop,
+    partial_sums,
+    rule,
+    clamp,
+    scale_is_amax,
+});
 
 /// What happens between the load and the scaling. Where the activation is `None`, it is clamped SwiGLU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

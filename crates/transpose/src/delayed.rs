@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{Block, Call, Coverage, Kernel, Matrix, Program};
-use fusewire_core::{Buffer, BufferMut, DType, Result, Shape, Shaped, TensorMut, embed, ensure};
+use fusewire_core::{Buffer, BufferMut, DType, Result, Shape, Shaped, TensorMut, embed, ensure, mirror};
 
 /// Updates the amax histories and scales of any number of tensors in one launch.
 ///
@@ -96,6 +96,8 @@ struct Params {
     top: f32,
     most_recent: u32,
 }
+
+mirror!(Params { history, scale, reduced, top, most_recent });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Config;

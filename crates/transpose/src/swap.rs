@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{Block, Call, Chunking, Coverage, Kernel, Matrix, Program};
-use fusewire_core::{Result, Shape, Shaped, Tensor, TensorMut, embed, ensure};
+use fusewire_core::{Result, Shape, Shaped, Tensor, TensorMut, embed, ensure, mirror};
 
 /// Turns `[outer, inner, C]` into `[inner, outer, C]`. Both are given as matrices of `outer * inner` rows.
 pub fn swap_leading(stream: &CudaStream, x: Tensor<'_>, outer: usize, out: TensorMut<'_>) -> Result<()> {
@@ -40,6 +40,8 @@ struct Params {
     row_words: u32,
     unused: u32,
 }
+
+mirror!(Params { source, target, outer, inner, row_words, unused });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Config(Chunking);

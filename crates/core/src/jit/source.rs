@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::Arch;
 use super::cache::{Key, hash};
+use crate::mirror::Field;
 
 /// A CUDA file that is embedded in a crate.
 #[derive(Clone, Copy, Debug)]
@@ -89,6 +90,8 @@ pub struct Unit {
     pub constants: Vec<(&'static str, String)>,
     /// Whether it is a fault for it to spill registers or serialise wgmma.
     pub tuned: bool,
+    /// The fields that its `Params` must have. They are no part of its key.
+    pub fields: fn() -> Vec<Field>,
 }
 
 impl Unit {
@@ -97,7 +100,7 @@ impl Unit {
 
     /// A unit that is not tuned.
     pub fn new(source: Source, constants: Vec<(&'static str, String)>) -> Self {
-        Self { source, constants, tuned: false }
+        Self { source, constants, tuned: false, fields: Vec::new }
     }
 
     /// A hash of all that decides what its code does: source, headers, options, constants and architecture.

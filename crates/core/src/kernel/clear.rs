@@ -4,7 +4,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Block, Call, Function, Kernel, Program};
-use crate::{Result, embed};
+use crate::{Result, embed, mirror};
 
 const THREADS: u32 = 128;
 
@@ -20,6 +20,8 @@ pub struct Params {
     count: u64,
     noop: u64,
 }
+
+mirror!(Params { values, count, noop });
 
 impl Kernel for Clear {
     type Params = Params;

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{Block, Call, Coverage, Function, GroupsRecord, Kernel, Matrix, Program};
 use crate::jit::Unit;
-use crate::{DType, Result, Shape, Shaped, TensorMut, constants, embed, variants};
+use crate::{DType, Result, Shape, Shaped, TensorMut, constants, embed, mirror, variants};
 
 /// The columns that one block sums.
 const STRIP: u32 = 32;
@@ -71,6 +71,8 @@ struct Params {
     noop: u64,
     out: Matrix,
 }
+
+mirror!(Params { x, x_list, groups, noop, out });
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {

@@ -32,6 +32,7 @@ pub use tma::TensorMap;
 
 pub use crate::groups::group_ranges;
 pub use crate::list::Table;
+pub use crate::mirror::{Field, Mirror};
 pub use crate::quantized::ScaleBlock;
 
 /// The variants of this crate's own kernels.

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use bytemuck::NoUninit;
 use cudarc::driver::{result, sys};
 
-use super::Device;
+use super::{Device, Mirror};
 use crate::jit::{self, File, Source, Unit};
 use crate::registry::Registry;
 use crate::{Error, Result};
@@ -15,7 +15,7 @@ use crate::{Error, Result};
 /// are never among them.
 pub trait Kernel: Copy + Eq + 'static {
     /// The kernel's one parameter. The kernel asserts that its own struct has `PARAMS_BYTES`.
-    type Params: NoUninit;
+    type Params: NoUninit + Mirror;
 
     /// Whether a release build fails if it spills registers or serialises wgmma.
     const TUNED: bool = false;
@@ -44,7 +44,7 @@ pub trait Kernel: Copy + Eq + 'static {
             CLUSTER = cluster,
             PARAMS_BYTES = size_of::<Self::Params>()
         ));
-        Unit { source: Self::program().source, constants, tuned: Self::TUNED }
+        Unit { source: Self::program().source, constants, tuned: Self::TUNED, fields: Self::Params::fields }
     }
 }
 

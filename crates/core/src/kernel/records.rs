@@ -1,6 +1,8 @@
-//! Arguments as kernels see them. Each struct has a twin under `kernels/common/` that asserts the same size.
+//! Arguments as kernels see them. Each struct has a twin under `kernels/common/`.
 
 use bytemuck::{Pod, Zeroable};
+
+use crate::mirror;
 
 /// `Matrix` in `base.cuh`. The default stands for an argument that is absent.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -15,6 +17,8 @@ pub struct Matrix {
     /// Elements in a row.
     pub cols: u32,
 }
+
+mirror!(Matrix { address as data, pitch, rows, cols });
 
 impl Matrix {
     /// Whether every row starts at a multiple of `bytes`, which is a power of two.
@@ -37,6 +41,8 @@ pub struct GroupsRecord {
     pub rows: u32,
 }
 
+mirror!(GroupsRecord { offsets, fault, count, rows });
+
 /// `Scales` in `quantized.cuh`: one scale per line and block, padded in both.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -53,6 +59,8 @@ pub struct ScalesRecord {
     pub padded_blocks: u32,
 }
 
+mirror!(ScalesRecord { address as data, lines, blocks, padded_lines, padded_blocks });
+
 /// `Side` in `quantized.cuh`: one direction of a quantized tensor.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -65,6 +73,8 @@ pub struct Side {
     pub amax: u64,
 }
 
+mirror!(Side { data, scales, amax });
+
 /// `Quantized` in `quantized.cuh`.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -73,5 +83,4 @@ pub struct QuantizedRecord {
     pub sides: [Side; 2],
 }
 
-const _: () = assert!(size_of::<Matrix>() == 24 && size_of::<GroupsRecord>() == 24);
-const _: () = assert!(size_of::<ScalesRecord>() == 24 && size_of::<QuantizedRecord>() == 112);
+mirror!(QuantizedRecord { sides });

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Call, GroupsRecord, Matrix};
-use crate::{Groups, Layout, Result};
+use crate::{Groups, Layout, Result, mirror};
 
 /// The side of a tile, in elements.
 pub const TILE: usize = 128;
@@ -25,6 +25,8 @@ pub struct Tiling {
     /// Columns of tiles.
     pub col_tiles: u32,
 }
+
+mirror!(Tiling { groups, group_rows, cols, row_tiles, col_tiles });
 
 impl Tiling {
     /// The tiles of one `rows` x `cols` matrix.

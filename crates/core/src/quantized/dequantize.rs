@@ -6,7 +6,7 @@ use cudarc::driver::CudaStream;
 use super::{Direction, Grouping, Quantized, Scaling};
 use crate::jit::Unit;
 use crate::kernel::{Block, Call, Coverage, Kernel, Matrix, Program, Side, TILE_THREADS, Tiling};
-use crate::{DType, Groups, HostTensor, Result, Shape, Shaped, Tensor, TensorMut, constants, embed};
+use crate::{DType, Groups, HostTensor, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, mirror};
 
 /// Multiplies the codes of a quantized tensor by their scales.
 #[derive(Clone, Copy, Debug)]
@@ -114,6 +114,8 @@ struct Params {
     x: Side,
     out: Matrix,
 }
+
+mirror!(Params { tiling, x, out });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Variant {

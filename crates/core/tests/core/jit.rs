@@ -5,8 +5,10 @@ use std::process::Child;
 use std::{fs, thread};
 
 use fusewire_core::jit::{self, Arch, File, Nvrtc, Source, Unit};
-use fusewire_core::{Error, Rule};
+use fusewire_core::kernel::{Matrix, Mirror};
+use fusewire_core::{Error, Rule, mirror};
 use fusewire_testkit::compare::assert_refused;
+use fusewire_testkit::with_field_assertions;
 
 use crate::child::{is_child, log_of, start};
 
@@ -173,6 +175,33 @@ mod nvrtc {
             .compile(&unit("extern \"C\" __global__ void probe() {}"), "compute_80".parse().unwrap());
         let ptx = String::from_utf8(compiled.unwrap().code).unwrap();
         assert!(ptx.contains(".target sm_80") && ptx.ends_with('\0'));
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn fields_that_change_places_are_caught_at_any_depth() {
+        #[repr(C)]
+        struct Params {
+            sides: [Matrix; 2],
+            first: u32,
+            second: u32,
+        }
+        mirror!(Params { sides, first, second });
+
+        let compile = |matrix: &str, numbers: &str| {
+            let text = format!(
+                "struct Matrix {{ char* data; long long pitch; int {matrix}; }};\n\
+                 struct Params {{ Matrix sides[2]; int {numbers}; }};\n\
+                 extern \"C\" __global__ void probe(Params) {{}}"
+            );
+            let probe = with_field_assertions(Unit { fields: Params::fields, ..unit(text.leak()) });
+            Nvrtc::get().unwrap().compile(&probe, Arch::HOPPER).map_err(|error| error.to_string())
+        };
+        compile("rows, cols", "first, second").unwrap();
+        let outer = compile("rows, cols", "second, first").unwrap_err();
+        assert!(outer.contains("Rust has Params.first at bytes 48..52"), "{outer}");
+        let inner = compile("cols, rows", "first, second").unwrap_err();
+        assert!(inner.contains("Rust has Params.sides[0].rows at bytes 16..20"), "{inner}");
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::jit::{Arch, Unit};
 use fusewire_core::kernel::{Block, Coverage, Kernel, Matrix, Program};
-use fusewire_core::{DType, constants, embed, variants};
+use fusewire_core::{DType, constants, embed, mirror, variants};
 
 use super::{Factors, factors};
 
@@ -19,6 +19,8 @@ pub(super) struct Params {
     pub scale: f32,
     pub ahead: u32,
 }
+
+mirror!(Params { x, out, signs, scale, ahead });
 
 /// `Access` in `slab.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

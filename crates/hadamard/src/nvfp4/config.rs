@@ -5,7 +5,7 @@ use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{
     Block, Coverage, Kernel, Matrix, Program, QuantizedRecord, TILE_THREADS, Tiling,
 };
-use fusewire_core::{DType, Scaling, constants, embed, variants};
+use fusewire_core::{DType, Scaling, constants, embed, mirror, variants};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -18,6 +18,8 @@ pub(super) struct Params {
     pub noop: u64,
     pub signs: u64,
 }
+
+mirror!(Params { tiling, x, out, amax, seed, noop, signs });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Config {
