@@ -1,6 +1,6 @@
 //! `cargo xtask doctor`
 
-use std::fs;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use fusewire_build::{Cutlass, Nvcc};
@@ -9,6 +9,10 @@ use fusewire_core::kernel::Coverage;
 use fusewire_core::{Device, driver_version, open_gpu};
 
 use crate::{root, toolkit};
+
+/// The CUDA versions that cudarc's build script accepts, by major version. It panics at any other.
+const CUDARC_KNOWS: [(u32, &[u32]); 3] =
+    [(11, &[4, 5, 6, 7, 8]), (12, &[0, 1, 2, 3, 4, 5, 6, 8, 9]), (13, &[0, 1, 2, 3, 4])];
 
 pub fn run() -> Result<()> {
     let report = |name: &str, finding: Result<String>| match finding {
@@ -29,6 +33,7 @@ pub fn run() -> Result<()> {
     report("GPU", gpu.map(|(description, _)| description));
     report("NVRTC", nvrtc);
     report("nvcc", nvcc());
+    report("cudarc", cudarc());
     report("CUTLASS", cutlass());
     report("built", built(arch.unwrap_or(Arch::HOPPER)));
     report("cache", cache());
@@ -68,6 +73,25 @@ fn nvcc() -> Result<String> {
     Ok(format!("{}, {}", nvcc.version(), nvcc.path().display()))
 }
 
+fn cudarc_versions() -> impl Iterator<Item = (u32, u32)> {
+    CUDARC_KNOWS.into_iter().flat_map(|(major, minors)| minors.iter().map(move |&minor| (major, minor)))
+}
+
+/// Whether an application would build here. This workspace always does, as it sets `CUDARC_CUDA_VERSION` for itself.
+fn cudarc() -> Result<String> {
+    let (path, name) = (env::var_os("PATH").unwrap_or_default(), format!("nvcc{}", env::consts::EXE_SUFFIX));
+    let Some(nvcc) = env::split_paths(&path).find_map(|folder| Nvcc::at(&folder.join(&name)).ok()) else {
+        return Ok("its build script finds no nvcc on PATH, and needs none".into());
+    };
+    let version = nvcc.version();
+    ensure!(
+        cudarc_versions().any(|(major, minor)| version.starts_with(&format!("{major}.{minor}."))),
+        "its build script does not know nvcc {version}, which is on PATH, and will panic in an application's build; \
+         set CUDARC_CUDA_VERSION=12000 there, or name one of cudarc's cuda-NNNNN features"
+    );
+    Ok(format!("its build script knows nvcc {version}, which is on PATH"))
+}
+
 fn cutlass() -> Result<String> {
     let cutlass = Cutlass::find(&root().join(toolkit::SUBMODULE))
         .or_else(|missing| Cutlass::at(&toolkit::CUTLASS.in_use().ok_or(missing)?))
@@ -91,4 +115,29 @@ fn cache() -> Result<String> {
     let writable = fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder));
     writable.with_context(|| format!("{} cannot be written, {fix}", folder.display()))?;
     Ok(format!("{} kernels in {}", fs::read_dir(&folder)?.count(), folder.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use serde_json::Value;
+    use xshell::{Shell, cmd};
+
+    use super::*;
+
+    #[test]
+    fn the_known_versions_are_those_of_the_locked_cudarc() -> Result<()> {
+        let (shell, cargo) = (Shell::new()?, crate::cargo());
+        let metadata =
+            cmd!(shell, "{cargo} metadata --locked --format-version 1 --filter-platform host-tuple");
+        let metadata: Value = serde_json::from_str(&metadata.read()?)?;
+        let cudarc =
+            metadata["packages"].as_array().unwrap().iter().find(|package| package["name"] == "cudarc");
+        let features = cudarc.unwrap()["features"].as_object().unwrap().keys();
+        let theirs: BTreeSet<u32> =
+            features.filter_map(|name| name.strip_prefix("cuda-")?.parse().ok()).collect();
+        assert_eq!(theirs, cudarc_versions().map(|(major, minor)| 1000 * major + 10 * minor).collect());
+        Ok(())
+    }
 }
