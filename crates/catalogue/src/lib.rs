@@ -7,7 +7,7 @@ pub use fusewire_grouped_gemm::CutlassInstance;
 /// The variants that `arch` can have, family by family.
 pub fn units(arch: Arch, coverage: Coverage) -> Vec<Unit> {
     [
-        fusewire_core::kernel::catalogue(coverage),
+        fusewire_core::catalogue(coverage),
         fusewire_padding::catalogue(coverage),
         fusewire_transpose::catalogue(coverage),
         fusewire_hadamard::catalogue(arch, coverage),

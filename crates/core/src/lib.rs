@@ -14,6 +14,7 @@
 //! ```
 
 mod activation;
+mod argument;
 mod buffer;
 mod driver;
 mod dtype;
@@ -37,8 +38,12 @@ pub mod jit;
 pub mod kernel;
 
 pub use activation::Activation;
+#[doc(hidden)]
+pub use argument::{Argument, Input};
 pub use driver::driver_version;
 pub use kernel::Device;
+#[doc(hidden)]
+pub use quantized::ScaleBlock;
 pub use quantized::{Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling};
 pub use types::*;
 
@@ -67,4 +72,11 @@ pub mod reference {
     pub use crate::host::gather;
     pub use crate::quantized::{dequantize, dequantize_as_stored};
     pub use crate::scaling::{ScaleRule, amax, amax_or_nan, mxfp8_scale};
+}
+
+/// The variants of this crate's own kernels.
+#[doc(hidden)]
+pub fn catalogue(coverage: kernel::Coverage) -> Vec<jit::Unit> {
+    let clear = coverage.select([kernel::Clear]);
+    [clear, kernel::column_sums::catalogue(coverage), quantized::catalogue(coverage)].concat()
 }

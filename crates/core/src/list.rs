@@ -5,8 +5,9 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::{CudaSlice, CudaStream};
 
+use crate::argument::{Argument, Input};
 use crate::jit::Arch;
-use crate::kernel::{Argument, Call, Input, Matrix, TensorMap};
+use crate::kernel::{Call, Matrix, Table, TensorMap};
 use crate::{DType, MAX_EXTENT, Result, ensure};
 
 /// Any number of separate tensors, with their addresses, sizes and TMA descriptors in tables on the device.
@@ -35,18 +36,6 @@ impl Tables {
     fn items_need_binding(&self) -> bool {
         self.has_other_homes || self.records.context().is_managing_stream_synchronization()
     }
-}
-
-/// A list as a launch sees it.
-#[derive(Clone, Copy, Debug)]
-pub struct Table<'a, R> {
-    /// The device address of the records.
-    pub address: u64,
-    /// On Hopper, the address of a descriptor for each matrix of each record. It is blank where
-    /// [`TensorMap::can_describe`] is false.
-    pub maps: u64,
-    /// The records' copy on the host.
-    pub records: &'a [R],
 }
 
 impl<T: Argument> List<T> {

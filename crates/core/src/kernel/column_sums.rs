@@ -114,7 +114,7 @@ impl Kernel for Variant {
     }
 }
 
-pub(super) fn catalogue(coverage: Coverage) -> Vec<Unit> {
+pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
     let kinds = [Kind::Equal, Kind::Listed, Kind::RoutedTiles, Kind::Routed];
     coverage.select(variants!(Variant { input: DType::WIDE, output: DType::WIDE, summands: &kinds }))
 }

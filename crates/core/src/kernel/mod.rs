@@ -3,11 +3,10 @@
 //! An operation checks its shapes, opens a [`Call`], binds its arguments to get their addresses, picks a
 //! [`Kernel`] variant, loads it and launches it.
 
-mod argument;
 mod call;
 mod chunk;
 mod clear;
-mod column_sums;
+pub(crate) mod column_sums;
 mod coverage;
 mod dependent;
 mod device;
@@ -17,7 +16,6 @@ mod scope;
 mod tiling;
 mod tma;
 
-pub use argument::{Argument, Input};
 pub use call::{Call, warm_up};
 pub use chunk::Chunking;
 pub use clear::Clear;
@@ -26,17 +24,9 @@ pub use coverage::Coverage;
 pub use dependent::with_dependent_launches;
 pub use device::Device;
 pub use program::{Block, Function, Kernel, Program};
-pub use records::{GroupsRecord, Matrix, QuantizedRecord, ScalesRecord, Side};
+pub use records::{GroupsRecord, Matrix, QuantizedRecord, ScalesRecord, Side, Table};
 pub use tiling::{TILE, TILE_THREADS, Tiling};
 pub use tma::TensorMap;
 
 pub use crate::groups::group_ranges;
-pub use crate::list::Table;
 pub use crate::mirror::{Field, Mirror};
-pub use crate::quantized::ScaleBlock;
-
-/// The variants of this crate's own kernels.
-pub fn catalogue(coverage: Coverage) -> Vec<crate::jit::Unit> {
-    [coverage.select([Clear]), column_sums::catalogue(coverage), crate::quantized::catalogue(coverage)]
-        .concat()
-}

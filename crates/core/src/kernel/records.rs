@@ -1,4 +1,4 @@
-//! Arguments as kernels see them. Each struct has a twin under `kernels/common/`.
+//! Arguments as kernels see them. Each record has a twin under `kernels/common/`.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -84,3 +84,15 @@ pub struct QuantizedRecord {
 }
 
 mirror!(QuantizedRecord { sides });
+
+/// A list as a launch sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct Table<'a, R> {
+    /// The device address of the records.
+    pub address: u64,
+    /// On Hopper, the address of a descriptor for each matrix of each record. It is blank where
+    /// [`TensorMap::can_describe`](super::TensorMap::can_describe) is false.
+    pub maps: u64,
+    /// The records' copy on the host.
+    pub records: &'a [R],
+}

@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Call, GroupsRecord, Matrix};
-use crate::{Groups, Layout, Result, mirror};
+use super::{GroupsRecord, Matrix};
+use crate::mirror;
 
 /// The side of a tile, in elements.
 pub const TILE: usize = 128;
@@ -38,18 +38,6 @@ impl Tiling {
             row_tiles: rows.div_ceil(TILE) as u32,
             col_tiles: cols.div_ceil(TILE) as u32,
         }
-    }
-
-    /// The tiles of a quantized tensor. `groups` is its routing, which exactly the routed layouts have.
-    pub fn of_layout<'a>(call: &mut Call<'a>, layout: &Layout, groups: Option<&'a Groups>) -> Result<Self> {
-        layout.check_routing("groups", groups.map(Groups::count))?;
-        let (rows, count) = (layout.shape().rows, layout.group_count());
-        let equal = GroupsRecord { count: count as u32, rows: rows as u32, ..GroupsRecord::default() };
-        Ok(Self {
-            groups: groups.map_or(Ok(equal), |groups| call.groups(groups, rows))?,
-            group_rows: rows.checked_div(count).unwrap_or(0) as u32,
-            ..Self::whole(layout.padded_rows(), layout.shape().cols)
-        })
     }
 
     /// The size of the grid: one block for each tile.

@@ -2,6 +2,7 @@
 
 mod dequantize;
 mod layout;
+mod tiling;
 
 use std::sync::Arc;
 

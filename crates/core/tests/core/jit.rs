@@ -207,6 +207,6 @@ mod nvrtc {
     #[test]
     #[ignore = "needs NVRTC"]
     fn kernels_compile() {
-        fusewire_testkit::compile_catalogue(|_, coverage| fusewire_core::kernel::catalogue(coverage));
+        fusewire_testkit::compile_catalogue(|_, coverage| fusewire_core::catalogue(coverage));
     }
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::{Call, Matrix, QuantizedRecord};
+use crate::kernel::{Call, Matrix, QuantizedRecord};
 use crate::shape::Sealed;
 use crate::{DType, Direction, Quantized, Result, Tensor, TensorMut, ViewMut};
 
