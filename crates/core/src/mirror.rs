@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-/// A type whose twin in CUDA has the same fields at the same places. [`mirror!`](crate::mirror) implements it, and
+/// A type whose twin in CUDA has the same fields at the same places. `mirror!` implements it, and
 /// the test that compiles a family's kernels holds each kernel's `Params` against it.
 #[diagnostic::on_unimplemented(note = "list its fields with `mirror!({Self} {{ a, b, ... }});`")]
 pub trait Mirror {

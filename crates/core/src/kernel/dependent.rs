@@ -31,7 +31,8 @@ thread_local! {
 /// // SAFETY: the stream is synchronised before it is dropped.
 /// let enqueued = unsafe { with_dependent_launches(step) };
 /// stream.synchronize()?;
-/// # enqueued
+/// enqueued?;
+/// # Ok::<(), fusewire_core::Error>(())
 /// ```
 ///
 /// # Safety
