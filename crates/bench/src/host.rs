@@ -61,8 +61,8 @@ fn time_bursts(stream: &Stream, mut call: impl FnMut() -> Result<()>) -> Result<
     Ok(Burst { enqueued, finished })
 }
 
-/// An empty kernel with no parameters, launched straight through the driver.
-fn bare_launch(stream: &Stream) -> Result<Burst> {
+/// Launches of an empty kernel with no parameters, straight through the driver.
+pub fn bare_launcher(stream: &Stream) -> Result<impl FnMut() -> Result<()>> {
     let file = File { path: "bench/empty.cu", text: "extern \"C\" __global__ void empty() {}" };
     let unit = Unit::new(Source { file, headers: &[] }, Vec::new());
     let code = Nvrtc::get()?.compile(&unit, fusewire_core::Device::of(stream.context())?.arch)?.code;
@@ -70,7 +70,7 @@ fn bare_launch(stream: &Stream) -> Result<Burst> {
     let function = unsafe {
         result::module::get_function(result::module::load_data(code.as_ptr().cast())?, c"empty".into())?
     };
-    time_bursts(stream, || {
+    Ok(move || {
         // SAFETY: the kernel takes nothing and does nothing.
         Ok(unsafe {
             sys::cuLaunchKernel(
@@ -97,7 +97,9 @@ pub fn call_cost(workload: &Workload, backend: &str) -> Result<Value> {
         let mut job = jobs::build(&stream, workload, backend)?;
         Ok(time_bursts(&stream, || Ok(job.launch(&stream)?))?.enqueued)
     };
-    let (bare, untracked, tracked) = (bare_launch(&gpu())?.enqueued, cost(gpu())?, cost(tracked_gpu())?);
+    let stream = gpu();
+    let bare = time_bursts(&stream, bare_launcher(&stream)?)?.enqueued;
+    let (untracked, tracked) = (cost(gpu())?, cost(tracked_gpu())?);
     Ok(
         json!({"call": workload.name, "backend": backend, "bare_us": bare, "host_us": untracked, "tracked_host_us": tracked}),
     )

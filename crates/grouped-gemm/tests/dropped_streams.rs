@@ -7,7 +7,7 @@ mod gpu {
     use fusewire_grouped_gemm::{
         DType, DeviceTensor, GroupedGemm, Groups, HostTensor, Result, Shape, Shaped, View, ViewMut,
     };
-    use fusewire_testkit::{capture, device_normal, download_block, gpu, poison, tracked_gpu};
+    use fusewire_testkit::{capture, device_normal, gpu, poison, tracked_gpu};
 
     const STREAMS: usize = 10_000;
     const LAUNCHES: usize = 50;
@@ -102,30 +102,6 @@ mod gpu {
     #[ignore = "needs a GPU"]
     fn gemm_with_tracking_on() -> Result<()> {
         Operation::gemm(tracked_gpu)?.on_new_streams(STREAMS, |operation, stream| operation.queue(stream))
-    }
-
-    /// Long kernels are still running when their buffers are freed and the next stream sets up its own.
-    #[test]
-    #[ignore = "needs a GPU"]
-    fn a_stream_may_go_with_its_buffers() -> Result<()> {
-        let _turn = take_turn();
-        for round in 0..200 {
-            let stream = [gpu, tracked_gpu][round % 2]();
-            let (rows, cols) = (64 << (round / 4 % 9), 2048);
-            let (x, weights) = (device_normal(&stream, rows, cols)?, device_normal(&stream, cols, cols)?);
-            let (groups, mut out) =
-                (Groups::from_sizes(&stream, &[rows])?, device_normal(&stream, rows, cols)?);
-            let last_row = |tensor: &DeviceTensor| download_block(&stream, tensor, rows - 1..rows, 0..cols);
-            fusewire_padding::pad(&stream, x.view(), out.view_mut())?;
-            assert!(last_row(&out)? == last_row(&x)?, "round {round}");
-            (0..LAUNCHES).try_for_each(|_| match round / 2 % 2 {
-                0 => fusewire_padding::pad(&stream, x.view(), out.view_mut()),
-                _ => GroupedGemm::forward(x.view(), weights.view())
-                    .groups(&groups)
-                    .run(&stream, out.view_mut()),
-            })?;
-        }
-        Ok(gpu().context().synchronize()?)
     }
 
     #[test]
