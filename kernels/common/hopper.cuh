@@ -21,8 +21,8 @@ DEVICE u32 cluster_rank() {
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 
-// A barrier among some warps. The hardware's first one belongs to __syncthreads.
-template <u32 COUNT> DEVICE void sync_threads(u32 id) {
+// A named barrier, among COUNT threads. The hardware's first one belongs to __syncthreads.
+template <u32 COUNT> DEVICE void sync_named(u32 id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id + 1), "n"(COUNT) : "memory");
 }
 
@@ -76,28 +76,34 @@ class Barrier {
   u64 state;
 };
 
-// A place in a ring of SLOTS buffers, and the parity of the lap.
-template <u32 SLOTS> struct RingPlace {
-  u32 slot = 0, lap = 0;
+// Where a warp is in a pipeline: the buffer, and the parity of its use.
+template <u32 DEPTH> struct PipelineState {
+  u32 index = 0, phase = 0;
 
   DEVICE void advance() {
-    if (++slot == SLOTS) slot = 0, lap ^= 1;
+    if (++index == DEPTH) index = 0, phase ^= 1;
   }
 };
 
-// The barriers of a ring of buffers between a producer and its consumers.
-template <u32 SLOTS> struct Ring {
-  using Place = RingPlace<SLOTS>;
-  Barrier full[SLOTS], empty[SLOTS];
+// The barriers of DEPTH buffers that go round between producers and consumers.
+template <u32 DEPTH> struct Pipeline {
+  using State = PipelineState<DEPTH>;
+  Barrier full[DEPTH], empty[DEPTH];
 
   DEVICE void init(u32 producers, u32 consumers) {
-    for (u32 slot = 0; slot < SLOTS; ++slot) full[slot].init(producers), empty[slot].init(consumers);
+    for (u32 index = 0; index < DEPTH; ++index) full[index].init(producers), empty[index].init(consumers);
   }
 
-  // On the first lap this waits for the phase before the first, which counts as over.
-  DEVICE void await_empty(Place place) { empty[place.slot].wait(place.lap ^ 1); }
-  DEVICE void await_full(Place place) { full[place.slot].wait(place.lap); }
+  // The first time round this waits for the phase before the first, which counts as over.
+  DEVICE void producer_acquire(State state) { empty[state.index].wait(state.phase ^ 1); }
+  DEVICE void consumer_wait(State state) { full[state.index].wait(state.phase); }
 };
+
+// Hands a buffer on for a whole warp, once all its lanes are done with it.
+DEVICE void arrive_as_warp(Barrier& barrier) {
+  __syncwarp();
+  if (lane_id() == 0) barrier.arrive();
+}
 
 constexpr u32 BOX_ROWS = 64, BOX_BYTES = 128;
 
@@ -109,10 +115,10 @@ struct alignas(1024) Box {
 };
 
 // The first element of a box. TMA reads these as signed, and gives zeros outside the tensor.
-struct BoxPlace {
+struct Coord {
   u32 col, row, slab;
 
-  DEVICE BoxPlace moved(u32 cols, u32 rows) const { return {col + cols, row + rows, slab}; }
+  DEVICE Coord moved(u32 cols, u32 rows) const { return {col + cols, row + rows, slab}; }
 };
 
 // The TMA descriptor of a stack of matrices.
@@ -121,63 +127,61 @@ struct alignas(128) TensorMap {
 
   DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
-  // For one in global memory, where TMA may remember an earlier descriptor.
+  // One in global memory needs this fence, since TMA may remember an earlier descriptor at its address.
+  static constexpr bool CAN_ACQUIRE = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1203;
   DEVICE void acquire() const {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1203
     asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(this) : "memory");
-#endif
   }
 };
 
-// How soon L2 should give up what a copy brings in. These are the encodings that createpolicy returns
-// for a fraction of 1.
-enum class Keep : u64 { Normal = 0x1000000000000000, Briefly = 0x12F0000000000000 };
+// How soon L2 should give up what a copy brings in, as createpolicy encodes it for a fraction of 1.
+enum class CacheHint : u64 { EvictNormal = 0x1000000000000000, EvictFirst = 0x12F0000000000000 };
 
-// Starts loading a box. With COPIES > 1 it lands in every block of the cluster, and counts towards each
+// Starts loading a box. With MULTICAST > 1 it lands in every block of the cluster, and counts towards each
 // block's own `barrier`.
-template <u32 COPIES>
-DEVICE void load_box(Box& box, const TensorMap& map, BoxPlace at, Barrier& barrier, Keep keep = Keep::Normal) {
-  if constexpr (COPIES == 1) {
+template <u32 MULTICAST> DEVICE void tma_load(Box& box, const TensorMap& map, Coord at, Barrier& barrier,
+                                              CacheHint hint = CacheHint::EvictNormal) {
+  if constexpr (MULTICAST == 1) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(&box)),
-        "l"(&map), "r"(at.col), "r"(at.row), "r"(at.slab), "r"(barrier.address()), "l"(u64(keep))
+        "l"(&map), "r"(at.col), "r"(at.row), "r"(at.slab), "r"(barrier.address()), "l"(u64(hint))
         : "memory");
   } else {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
         " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(shared_address(&box)),
-        "l"(&map), "r"(at.col), "r"(at.row), "r"(at.slab), "r"(barrier.address()), "h"(u16((1 << COPIES) - 1)),
-        "l"(u64(keep))
+        "l"(&map), "r"(at.col), "r"(at.row), "r"(at.slab), "r"(barrier.address()), "h"(u16((1 << MULTICAST) - 1)),
+        "l"(u64(hint))
         : "memory");
   }
 }
 
 // Shows this thread's ordinary writes to shared memory to TMA and wgmma, ahead of a sync.
-DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void store_box(const Box& box, const TensorMap& map, BoxPlace at) {
+DEVICE void tma_store(const Box& box, const TensorMap& map, Coord at) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
                "r"(at.col), "r"(at.row), "r"(at.slab), "r"(shared_address(&box))
                : "memory");
 }
 
-DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but the last PENDING of this thread's commits have read their sources.
-template <u32 PENDING> DEVICE void await_store_sources() {
+template <u32 PENDING> DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
 // Stores four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
-template <bool TRANSPOSE> DEVICE void store_matrices(uint4& row, const u32* fragments) {
-#define STORE_MATRICES(modifier)                                                          \
+template <bool TRANSPOSE> DEVICE void stmatrix(uint4& row, const u32* fragments) {
+#define STMATRIX(modifier)                                                                \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier                                   \
                ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(&row)),         \
                "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3]) \
                : "memory")
   if constexpr (TRANSPOSE)
-    STORE_MATRICES(".trans");
+    STMATRIX(".trans");
   else
-    STORE_MATRICES("");
+    STMATRIX("");
 }

@@ -1,52 +1,68 @@
-// The grouped GEMM for Hopper: one persistent block on each SM, fed by TMA.
+// The grouped GEMM for Hopper: one persistent, warp-specialised block on each SM.
 //
-// Output rows, which are tokens in the forward pass and in dgrad, mostly lie on the N side of wgmma. N
-// steps by 16 where M is fixed at 64, so a group of any size wastes 8 rows on average, and decode is
-// the same kernel with low tiles and more stages. The blocks of a cluster take the same rows and
-// neighbouring columns, so they always belong to one group.
+//   warp 0   loads operands by TMA      warps 2, 3    load FP8 scales, or gather tokens
+//   warp 1   schedules tiles            warps 4..11   run the mainloop and the epilogue
 //
-//   warp 0       loads operands          warps 2, 3    load FP8 scales, or gather tokens
-//   warp 1       deals tiles             warps 4..11   multiply and store
+// A tile is up to BLOCK_M rows of 128 columns, so decode is the same kernel with low tiles and more stages. The
+// blocks of a cluster take the same rows and neighbouring columns, so they always belong to one group.
 //
-// Constants: PASS; R_INPUT, C_INPUT, OUTPUT; R_STORAGE, C_STORAGE, OUT_STORAGE; C_LINE_SCALES;
-// BIAS, GELU, ACCUMULATE; TILE_ROWS, STAGES, EXIT, EXIT_BOXES.
-#include "grouped-gemm/consume.cuh"
-#include "grouped-gemm/gather.cuh"
-#include "grouped-gemm/produce.cuh"
+// Constants: PASS; A_TYPE, B_TYPE, OUT_TYPE; A_STORAGE, B_STORAGE, OUT_STORAGE; B_LINE_SCALES;
+// BIAS, GELU, ACCUMULATE; BLOCK_M, STAGES, EPILOGUE, EPILOGUE_STAGES.
+#include "grouped-gemm/hopper/consumer.cuh"
+#include "grouped-gemm/hopper/epilogue_swiglu.cuh"
+#include "grouped-gemm/hopper/load_gather.cuh"
+#include "grouped-gemm/hopper/load_scales.cuh"
+#include "grouped-gemm/hopper/load_tma.cuh"
+#include "grouped-gemm/hopper/mainloop.cuh"
+#include "grouped-gemm/hopper/mainloop_fp8.cuh"
+#include "grouped-gemm/hopper/scheduler.cuh"
+
+// The policies that the constants choose.
+using Scheduler = TileScheduler<Either<BLOCK_M == BOX_ROWS, RoundRobin, LeastLoaded>>;
+using Producer = TmaProducer<Either<A::GATHERED, NoLoader, TmaLoaderA>, Either<B::GATHERED, NoLoader, TmaLoaderB>>;
+using SecondProducer = Either<PROMOTES, ScaleProducer, GatherProducer>;
+using Mainloop = Either<PROMOTES, MainloopFp8, Mainloop16>;
+using SwigluEpilogue = Either<PASS == Pass::Forward, SwigluForwardEpilogue, SwigluBackwardEpilogue>;
+using ChosenEpilogue = Either<EPILOGUE == Epilogue::DirectStore, DirectStoreEpilogue,
+                              Either<EPILOGUE == Epilogue::TmaStore, TmaStoreEpilogue, SwigluEpilogue>>;
 
 // The block starts with 168 registers a thread. Warps 2 and 3 need more where they gather.
 constexpr u32 PRODUCER_REGISTERS = GATHERS ? 56 : 40, CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
 
+DEVICE void produce(const Params& p, SharedStorage& shared, u32 warp) {
+  TileQueue queue(shared);
+  if (warp == 0) {
+    Producer producer;
+    for (WorkTile tile; queue.pop(tile);) producer.load(p, shared, tile), ChosenEpilogue::prefetch(p, tile);
+  } else if (warp == 1) {
+    Scheduler().for_each_tile(p, [&](const WorkTile& tile) { queue.push(tile); });
+    queue.push({});
+  } else if (LOADER_WARPS > 0) {
+    SecondProducer producer(warp % 2);
+    for (WorkTile tile; queue.pop(tile);) producer.load(p, shared, tile);
+  }
+}
+
 extern "C" __global__ __launch_bounds__(THREADS, 1)
     __cluster_dims__(CLUSTER, 1, 1) void hopper_gemm(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) u8 memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  SharedStorage& shared = *reinterpret_cast<SharedStorage*>(memory);
   const u32 warp = from_lane(warp_id(), 0);
 
   if (threadIdx.x == 0) {
     shared.init();
-    if (R_STORAGE != Storage::Listed && !R_GATHERED) p.r_map.prefetch();
-    if (C_STORAGE != Storage::Listed && !C_GATHERED) p.c_map.prefetch();
+    if (!A::LISTED && !A::GATHERED) p.a_map.prefetch();
+    if (!B::LISTED && !B::GATHERED) p.b_map.prefetch();
   }
   sync_cluster();
   await_earlier_kernels();
 
   if (warp < WARPGROUP / WARP) {
     shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == 0) {
-      load_operands(p, shared);
-    } else if (warp == 1) {
-      TileQueue queue(shared);
-      for_each_tile(p, [&](const OutputTile& tile) { queue.push(tile); });
-      queue.push({});
-    } else if constexpr (FP8) {
-      load_scales(p, shared, warp % 2);
-    } else if constexpr (GATHERS) {
-      gather_tokens(p, shared);
-    }
+    produce(p, shared, warp);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
-    consume(p, shared, warp / (WARPGROUP / WARP) - 1);
+    consume<Mainloop, ChosenEpilogue>(p, shared, warp / (WARPGROUP / WARP) - 1);
   }
   // No block may leave while its partner can still signal it.
   sync_cluster();

@@ -1,8 +1,8 @@
 //! The rules for the shapes and types of a call.
 
-use fusewire_core::{DType, Direction, Grouping, Groups, Result, Scaling, Shape, ensure};
+use fusewire_core::{DType, Grouping, Groups, Result, Scaling, Shape, ensure};
 
-use crate::operand::{Described, Operand, Role};
+use crate::operand::{Described, Input, Operand, Role};
 
 /// An input or output, and its name in errors.
 pub(crate) type Named<'a> = (&'static str, &'a dyn Described);
@@ -38,7 +38,7 @@ impl Layer<'_> {
                 let problem = if groups.is_some() {
                     "are given, but only split one buffer:"
                 } else {
-                    "are missing, but must split"
+                    "are missing, but must split the tokens:"
                 };
                 return Err(fusewire_core::Error::invalid(
                     "groups",
@@ -103,22 +103,22 @@ fn form(tensor: &dyn Described) -> String {
 }
 
 /// Checks the types of the two inputs and the output, of which there is at least one group.
-pub(crate) fn types([(r_name, r), (c_name, c)]: [(&'static str, &Operand<'_>); 2], out: Shape) -> Result<()> {
-    let (r_shape, c_shape) = (r.shape(0), c.shape(0));
-    match (r.layout(), c.layout()) {
+pub(crate) fn types([(a_name, a), (b_name, b)]: [(&'static str, &Operand<'_>); 2], out: Shape) -> Result<()> {
+    let (a_shape, b_shape) = (a.shape(0), b.shape(0));
+    match (a.layout(), b.layout()) {
         (None, None) => {
-            r_shape.must_hold(r_name, &[DType::BF16, DType::F16])?;
-            c_shape.must_hold(c_name, &[r_shape.dtype])?;
-            out.must_hold("out", &[r_shape.dtype, DType::F32])
+            a_shape.must_hold(a_name, &[DType::BF16, DType::F16])?;
+            b_shape.must_hold(b_name, &[a_shape.dtype])?;
+            out.must_hold("out", &[a_shape.dtype, DType::F32])
         }
-        (r_layout, c_layout) => {
-            ensure!(r_layout.is_some(), DType, r_name, "is not quantized, but {c_name} is");
-            ensure!(c_layout.is_some(), DType, c_name, "is not quantized, but {r_name} is");
-            r_shape.must_hold(r_name, DType::FP8)?;
-            c_shape.must_hold(c_name, DType::FP8)?;
-            let tiled = [r_layout, c_layout].map(|layout| layout.map(|layout| layout.scaling()))
+        (a_layout, b_layout) => {
+            ensure!(a_layout.is_some(), DType, a_name, "is not quantized, but {b_name} is");
+            ensure!(b_layout.is_some(), DType, b_name, "is not quantized, but {a_name} is");
+            a_shape.must_hold(a_name, DType::FP8)?;
+            b_shape.must_hold(b_name, DType::FP8)?;
+            let tiled = [a_layout, b_layout].map(|layout| layout.map(|layout| layout.scaling()))
                 == [Some(Scaling::Block128x128); 2];
-            ensure!(!tiled, Value, r_name, "and {c_name} both have 128x128 scales, but one needs 1x128");
+            ensure!(!tiled, Value, a_name, "and {b_name} both have 128x128 scales, but one needs 1x128");
             out.must_hold("out", DType::WIDE)
         }
     }
@@ -126,11 +126,9 @@ pub(crate) fn types([(r_name, r), (c_name, c)]: [(&'static str, &Operand<'_>); 2
 
 /// Checks that every quantized tensor of an input suits its role, and has the part that the pass reads.
 pub(crate) fn layouts(
-    name: &'static str,
+    Input { name, role, direction }: Input,
     operand: &Operand<'_>,
-    role: Role,
     groups: usize,
-    direction: Direction,
 ) -> Result<()> {
     let wanted = match role {
         _ if operand.listed().is_some() => Grouping::Whole,

@@ -7,7 +7,7 @@ use fusewire_core::kernel::TensorMap;
 use fusewire_core::{DType, Device, Result, ensure};
 
 /// The output columns of every tile.
-pub(crate) const TILE_COLS: usize = 128;
+pub(crate) const BLOCK_N: usize = 128;
 pub(crate) const BOX: usize = TensorMap::BOX_ROWS * TensorMap::BOX_BYTES;
 
 /// Which product is taken.
@@ -52,7 +52,7 @@ impl Problem {
         Self { gathered, ..self }
     }
 
-    /// The output rows, output columns and depth of a group of the mean size.
+    /// M, N and K of the product of a group of the mean size.
     fn typical_product(&self) -> (usize, usize, usize) {
         let tokens = self.rows.div_ceil(self.groups.max(1));
         match self.pass {
@@ -68,7 +68,8 @@ impl Problem {
 #[non_exhaustive]
 pub enum Backend {
     /// TMA and wgmma, persistent, for `sm_90a`. Where the rows of an input do not start at multiples of 16 bytes,
-    /// the portable kernel runs in its place.
+    /// the portable kernel runs in its place, and the [`Plan`](crate::Plan) says so.
+    #[doc(alias = "sm90")]
     Hopper,
     /// `mma.sync`, for `sm_80` and later and any alignment.
     Portable,
@@ -81,12 +82,14 @@ pub struct Config {
     /// The kernel. The portable one has fixed tiles, and uses only `band` of the fields below.
     pub backend: Backend,
     /// The most output rows in a tile: 64, 128, 192 or 256.
+    #[doc(alias = "BLOCK_M")]
     pub tile_rows: usize,
     /// The blocks that share their loads of those rows: 1 or 2.
     pub cluster: usize,
-    /// The steps along the depth that shared memory holds, from 2.
+    /// The k-blocks that shared memory holds, from 2.
     pub stages: usize,
     /// The rows of tiles that are walked together for the sake of L2, from 1 to 32.
+    #[doc(alias("raster_swizzle", "GROUP_SIZE_M"))]
     pub band: usize,
 }
 
@@ -100,9 +103,9 @@ impl Config {
         if device.arch != Arch::HOPPER {
             return Self::PORTABLE;
         }
-        let (rows, cols, depth) = problem.typical_product();
+        let (rows, cols, k) = problem.typical_product();
         let fp8 = problem.dtype.bits() == 8;
-        let col_tiles = cols.div_ceil(TILE_COLS);
+        let col_tiles = cols.div_ceil(BLOCK_N);
 
         // Low tiles leave room for more stages, which is what streaming weights needs. Routed groups vary, so a
         // tile should hold twice the mean.
@@ -120,25 +123,25 @@ impl Config {
         let cluster = if shares && (col_tiles.is_multiple_of(2) || col_tiles > 16) { 2 } else { 1 };
         // A band's rows are read again for every column, so they should stay in half of L2. Fewer than 8 would make
         // the tiles that run together a thin strip.
-        let band = ((24 << 20) / problem.dtype.bytes(tile_rows).saturating_mul(depth.max(1))).clamp(8, 16);
+        let band = ((24 << 20) / problem.dtype.bytes(tile_rows).saturating_mul(k.max(1))).clamp(8, 16);
         let with_stages = |stages: usize| Self { backend: Backend::Hopper, tile_rows, cluster, stages, band };
-        let most = (2..=12).rev().find(|&stages| with_stages(stages).exit_boxes(fp8, device).is_some());
+        let most = (2..=12).rev().find(|&stages| with_stages(stages).epilogue_stages(fp8, device).is_some());
         with_stages(most.unwrap_or(2))
     }
 
-    /// `Shared` in `pipeline.cuh`, with `exit_boxes` for each consumer's results. `col_scales` is whether FP8 has a
+    /// `SharedStorage` in `hopper/shared_storage.cuh`, with `epilogue_stages` boxes for each consumer's results. `col_scales` is whether FP8 has a
     /// scale for every column.
-    pub(crate) fn shared_bytes(&self, col_scales: bool, exit_boxes: usize) -> usize {
-        let stage = (TILE_COLS + self.tile_rows) * TensorMap::BOX_BYTES;
-        let scale_slots = 512 / self.tile_rows;
+    pub(crate) fn shared_bytes(&self, col_scales: bool, epilogue_stages: usize) -> usize {
+        let stage = (BLOCK_N + self.tile_rows) * TensorMap::BOX_BYTES;
+        let scale_stages = 512 / self.tile_rows;
         let scales =
-            scale_slots * (self.tile_rows + if col_scales { TILE_COLS } else { 4 }) * size_of::<f32>();
-        let barriers_and_queue = 16 * (self.stages + scale_slots) + 144;
-        (self.stages * stage + 2 * exit_boxes * BOX + scales + barriers_and_queue).next_multiple_of(1024)
+            scale_stages * (self.tile_rows + if col_scales { BLOCK_N } else { 4 }) * size_of::<f32>();
+        let barriers_and_queue = 16 * (self.stages + scale_stages) + 144;
+        (self.stages * stage + 2 * epilogue_stages * BOX + scales + barriers_and_queue).next_multiple_of(1024)
     }
 
     /// Two where they fit, so that one is filled while the other is stored.
-    pub(crate) fn exit_boxes(&self, col_scales: bool, device: &Device) -> Option<usize> {
+    pub(crate) fn epilogue_stages(&self, col_scales: bool, device: &Device) -> Option<usize> {
         [2, 1].into_iter().find(|&boxes| self.shared_bytes(col_scales, boxes) <= device.shared_bytes)
     }
 
@@ -177,6 +180,6 @@ impl Config {
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { backend, tile_rows, cluster, stages, band } = self;
-        write!(f, "{backend:?} {tile_rows}x{TILE_COLS}, cluster {cluster}, {stages} stages, band {band}")
+        write!(f, "{backend:?} {tile_rows}x{BLOCK_N}, cluster {cluster}, {stages} stages, band {band}")
     }
 }

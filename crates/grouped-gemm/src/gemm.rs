@@ -6,7 +6,8 @@ use fusewire_core::{DType, Direction, Groups, Result, Shape, Shaped, Tensor, Ten
 use crate::Swiglu;
 use crate::check::{self, Extents, Layer};
 use crate::config::{Config, Pass};
-use crate::operand::{Described, Operand, Output, Role};
+use crate::operand::{Described, Input, Operand, Output, Role};
+use crate::plan::Plan;
 
 /// One matrix product for each group, in one launch.
 ///
@@ -17,9 +18,9 @@ use crate::operand::{Described, Operand, Output, Role};
 #[must_use]
 pub struct GroupedGemm<'a, 'list> {
     pub(crate) pass: Pass,
-    /// The inputs that give the output its rows and its columns.
-    pub(crate) r: Operand<'a>,
-    pub(crate) c: Operand<'a>,
+    /// The inputs that give the output its rows and its columns: see `operand.cuh`.
+    pub(crate) a: Operand<'a>,
+    pub(crate) b: Operand<'a>,
     pub(crate) groups: Option<&'a Groups>,
     pub(crate) accumulate: bool,
     pub(crate) bias: Option<Tensor<'a>>,
@@ -47,11 +48,11 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
         Self::new(Pass::Wgrad, dy.into(), x.into())
     }
 
-    fn new(pass: Pass, r: Operand<'a>, c: Operand<'a>) -> Self {
+    fn new(pass: Pass, a: Operand<'a>, b: Operand<'a>) -> Self {
         Self {
             pass,
-            r,
-            c,
+            a,
+            b,
             groups: None,
             accumulate: false,
             bias: None,
@@ -116,40 +117,49 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
     /// Enqueues the product.
     pub fn run<'o, 'l: 'o>(self, stream: &CudaStream, out: impl Into<Output<'o, 'l>>) -> Result<()> {
         let out = out.into();
-        let extents = match &self.swiglu {
-            Some(swiglu) => {
-                ensure!(out.listed().is_none(), Value, "swiglu", "needs one buffer, but out is a list");
-                self.check(&swiglu.check(self.pass, out.shape(0))?)?
-            }
-            None => self.check(&out)?,
-        };
-        if extents.groups == 0 {
-            return Ok(());
+        match self.check_with_output(&out)? {
+            Extents { groups: 0, .. } => Ok(()),
+            extents => self.bind(stream, out, extents)?.launch(stream),
         }
-        self.launch(stream, out, extents)
     }
 
-    /// The name, role and FP8 direction of R and of C, and the role of the output.
-    pub(crate) fn roles(&self, groups: usize) -> ([(&'static str, Role, Direction); 2], Role) {
+    /// What [`run`](Self::run) would launch for the same arguments. It compiles and launches nothing.
+    pub fn plan<'o, 'l: 'o>(self, stream: &CudaStream, out: impl Into<Output<'o, 'l>>) -> Result<Plan> {
+        let out = out.into();
+        match self.check_with_output(&out)? {
+            Extents { groups: 0, .. } => Ok(Plan::NOTHING),
+            extents => Ok(self.bind(stream, out, extents)?.plan()),
+        }
+    }
+
+    /// What A and B are to the pass, and the role of the output.
+    pub(crate) fn roles(&self, groups: usize) -> ([Input; 2], Role) {
         use Direction::{Columnwise, Rowwise};
         let (tokens, weights) = (Role::Tokens, Role::Weights(groups));
-        match self.pass {
+        let (inputs, out) = match self.pass {
             Pass::Forward => ([("x", tokens, Rowwise), ("weights", weights, Rowwise)], tokens),
             Pass::Dgrad => ([("dy", tokens, Rowwise), ("weights", weights, Columnwise)], tokens),
             Pass::Wgrad => ([("dy", tokens, Columnwise), ("x", tokens, Columnwise)], weights),
-        }
+        };
+        (inputs.map(|(name, role, direction)| Input { name, role, direction }), out)
+    }
+
+    fn check_with_output(&self, out: &Output<'_, '_>) -> Result<Extents> {
+        let Some(swiglu) = &self.swiglu else { return self.check(out) };
+        ensure!(out.listed().is_none(), Value, "swiglu", "needs one buffer, but out is a list");
+        self.check(&swiglu.check(self.pass, out.shape(0))?)
     }
 
     /// `out` is what the product itself would fill.
     fn check(&self, out: &dyn Described) -> Result<Extents> {
-        let (pass, r, c) = (self.pass, &self.r, &self.c);
+        let (pass, a, b) = (self.pass, &self.a, &self.b);
         let layer = match pass {
-            Pass::Forward => Layer { x: ("x", r), w: ("weights", c), y: ("out", out) },
-            Pass::Dgrad => Layer { x: ("out", out), w: ("weights", c), y: ("dy", r) },
-            Pass::Wgrad => Layer { x: ("x", c), w: ("out", out), y: ("dy", r) },
+            Pass::Forward => Layer { x: ("x", a), w: ("weights", b), y: ("out", out) },
+            Pass::Dgrad => Layer { x: ("out", out), w: ("weights", b), y: ("dy", a) },
+            Pass::Wgrad => Layer { x: ("x", b), w: ("out", out), y: ("dy", a) },
         };
         ensure!(
-            pass == Pass::Wgrad || !c.is_gathered(),
+            pass == Pass::Wgrad || !b.is_gathered(),
             Value,
             "weights",
             "are gathered, but only tokens can be"
@@ -179,7 +189,7 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             "swiglu",
             "overwrites the output, but gelu or accumulate is on"
         );
-        let sums_dy = pass == Pass::Wgrad && r.layout().is_none() && !r.is_gathered();
+        let sums_dy = pass == Pass::Wgrad && a.layout().is_none() && !a.is_gathered();
         ensure!(
             self.dbias.is_none() || sums_dy,
             Value,
@@ -191,9 +201,9 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
         }
 
         let (inputs, _) = self.roles(groups);
-        check::types([(inputs[0].0, r), (inputs[1].0, c)], out.shape(0))?;
-        for ((name, role, direction), operand) in inputs.into_iter().zip([r, c]) {
-            check::layouts(name, operand, role, groups, direction)?;
+        check::types([(inputs[0].name, a), (inputs[1].name, b)], out.shape(0))?;
+        for (input, operand) in inputs.into_iter().zip([a, b]) {
+            check::layouts(input, operand, groups)?;
         }
         if let Some(bias) = self.bias.map(|bias| bias.shape()) {
             bias.must_hold("bias", DType::WIDE)?;

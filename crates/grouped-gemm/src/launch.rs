@@ -1,144 +1,150 @@
-//! From a checked product to its launches.
+//! From a bound product to its plan, and from the plan to launches.
+
+use std::sync::{Mutex, PoisonError};
 
 use bytemuck::Zeroable;
 use fusewire_core::cudarc::driver::CudaStream;
-use fusewire_core::kernel::{Call, ColumnSums, GroupsRecord, Summands, TILE};
-use fusewire_core::{Error, Groups, Result, Scaling, Shape, Shaped};
+use fusewire_core::kernel::{ColumnSums, Summands, TensorMap};
+use fusewire_core::{Result, Shape};
 
-use crate::check::Extents;
-use crate::config::{Backend, Config, Pass, Problem, TILE_COLS};
-use crate::operand::{Bound, Described, Output, Role};
+use crate::bind::BoundGemm;
+use crate::config::{Config, Pass};
+use crate::plan::{Choice, Epilogue, Obstacle, Plan, Request};
 use crate::swiglu::SwigluPass;
-use crate::variant::{Exit, Hopper, Params, Portable, Product, Storage};
-use crate::{GroupedGemm, Swiglu};
+use crate::variant::{Hopper, Portable, Storage};
 
-impl<'a> GroupedGemm<'a, '_> {
-    pub(crate) fn launch(self, stream: &'a CudaStream, out: Output<'a, '_>, extents: Extents) -> Result<()> {
-        let mut call = Call::new(stream)?;
-        let (Extents { groups, rows, n, k }, device) = (extents, *call.device());
-        if device.arch.capability() < 80 {
-            return Err(Error::Unsupported(format!(
-                "the grouped GEMM needs sm_80 or later, but this is {}",
-                device.arch
-            )));
+impl BoundGemm<'_> {
+    /// Makes the plan, and completes the parameter for it.
+    pub fn plan(&mut self) -> Plan {
+        let (groups, wgrad) = (self.params.groups.count, self.product.pass == Pass::Wgrad);
+        let (plan, maps) = plan_with_descriptors(self.request, |index| {
+            let (name, operand) = self.operands[index];
+            operand.map(self.product.dtypes[index], groups, wgrad && index < 2).map_err(|_| name)
+        });
+        [self.params.a_map, self.params.b_map, self.params.out_map] = maps;
+        self.params.raster_swizzle = plan.config().map_or(0, |config| config.band as u32);
+        plan
+    }
+
+    /// `stream` is the one that it was bound on.
+    #[cfg_attr(
+        not(feature = "cutlass"),
+        expect(unused_variables, reason = "only CUTLASS launches by other means")
+    )]
+    pub fn launch(mut self, stream: &CudaStream) -> Result<()> {
+        let plan = self.plan();
+        if plan.is_fallback() {
+            warn_once(plan);
         }
-        let dtypes = [self.r.shape(0).dtype, self.c.shape(0).dtype, out.shape(0).dtype];
-        let expected = self.groups.and_then(Groups::expected_rows).map_or(rows, |hint| hint.min(rows));
-        let problem =
-            Problem::new(self.pass, dtypes[0], groups, expected, n, k).gathered(self.r.is_gathered());
-        let config = self.config.unwrap_or_else(|| Config::choose(&problem, &device));
-        config.check(dtypes[0], &device)?;
-
-        let ([r_role, c_role], out_role) = self.roles(groups);
-        let of_swiglu = Shape::new(dtypes[2], rows, if self.pass == Pass::Forward { n } else { k });
-        let filled: &dyn Described = if self.swiglu.is_some() { &of_swiglu } else { &out };
-        let tiles = most_tiles(filled, out_role, groups);
-        let whole_chunks =
-            (0..filled.listed().unwrap_or(1)).all(|index| filled.shape(index).cols.is_multiple_of(8));
-        let r = self.r.bind(&mut call, r_role.0, r_role.1, r_role.2)?;
-        let c = self.c.bind(&mut call, c_role.0, c_role.1, c_role.2)?;
-        let out = out.bind(&mut call, "out", out_role)?;
-        let (swiglu, out) =
-            match self.swiglu.map(|swiglu| swiglu.bind(&mut call, out.record.side.data)).transpose()? {
-                Some((swiglu, product)) => (Some(swiglu), Bound::buffer(product, out_role)),
-                None => (None, out),
-            };
-        let saved = self.gelu.map(|saved| saved.bind(&mut call, "saved", out_role)).transpose()?;
-        let listed = GroupsRecord { count: groups as u32, ..GroupsRecord::default() };
-        let params = Params {
-            r: r.record,
-            c: c.record,
-            out: out.record,
-            saved: saved.map(|saved| saved.record).unwrap_or_default(),
-            bias: self.bias.map(|bias| call.read("bias", bias)).transpose()?.unwrap_or_default(),
-            swiglu: swiglu.unwrap_or_default(),
-            groups: self.groups.map_or(Ok(listed), |groups| call.groups(groups, rows))?,
-            n: n as u32,
-            k: k as u32,
-            band: config.band as u32,
-            ..Params::zeroed()
-        };
-        let product = Product {
-            pass: self.pass,
-            dtypes,
-            storages: [r.storage, c.storage, out.storage],
-            c_line_scales: self.c.layout().is_some_and(|layout| layout.scaling() == Scaling::Block1x128),
-            bias: self.bias.map(|bias| bias.shape().dtype),
-            gelu: saved.is_some(),
-            accumulate: self.accumulate,
-        };
-        let dy = if r.storage == Storage::Listed {
-            Summands::Listed(r.record.list)
-        } else {
-            Summands::Routed(r.record.side.data, params.groups)
-        };
-        let dbias = self
-            .dbias
-            .map(|dbias| ColumnSums::new(&mut call, dy, Shape::new(dtypes[0], groups, n), dbias, 0))
+        // Every kernel is loaded before the first is launched.
+        let dbias = self.column_sums()?;
+        let swiglu = plan
+            .separate_swiglu
+            .then(|| SwigluPass::new(&self.call, self.product, &self.params))
             .transpose()?;
 
-        let aligned = r.aligned && c.aligned;
-        let on_hopper = config.backend == Backend::Hopper && aligned;
-        #[cfg(feature = "cutlass")]
-        let on_hopper = on_hopper && self.cutlass.is_none();
-        let whole_blocks = swiglu.is_some_and(|swiglu| swiglu.has_runs_of(Swiglu::BLOCK));
-        let exit = product.exit(on_hopper && out.aligned && whole_chunks, whole_blocks);
-        let unfused = swiglu.filter(|_| exit != Exit::Swiglu);
-        let unfused = unfused
-            .map(|swiglu| SwigluPass::new(&call, self.pass, dtypes[2], swiglu, params.groups))
-            .transpose()?;
-
-        // SAFETY: the extents of all operands agree, all are bound to the call, and the kernels clamp the groups and
-        // the indices to the buffers.
+        // SAFETY: the extents of all operands agree, all are bound to the call, the descriptors cover those buffers,
+        // and the kernels clamp the groups and the indices to them.
         unsafe {
-            match () {
-                #[cfg(feature = "cutlass")]
-                () if let Some(cutlass) = self.cutlass => {
-                    crate::cutlass::launch::check(self.config, extents, whole_chunks)?;
-                    let operands = [(r_role.0, r), (c_role.0, c), ("out", out)];
-                    cutlass.launch(stream, &mut call, product, operands, params.groups)?;
+            match plan.kernel {
+                Choice::Hopper(config, epilogue) => {
+                    let kernel = Hopper::new(self.product, config, epilogue, self.call.device());
+                    self.call.launch(
+                        self.call.load(kernel)?,
+                        self.persistent_blocks(config),
+                        &self.params,
+                    )?;
                 }
-                () if on_hopper => launch_hopper(&call, product, (config, exit), [r, c, out], tiles, params)?,
-                () => call.launch(call.load(Portable { product, aligned })?, tiles, &params)?,
+                Choice::Portable(_) => {
+                    let aligned = self.operands[..2].iter().all(|(_, input)| input.is_aligned());
+                    let kernel = Portable { product: self.product, aligned };
+                    self.call.launch(self.call.load(kernel)?, self.most_tiles, &self.params)?;
+                }
+                #[cfg(feature = "cutlass")]
+                Choice::Cutlass if let Some(cutlass) = self.cutlass => {
+                    cutlass.launch(
+                        stream,
+                        &mut self.call,
+                        self.product,
+                        self.operands,
+                        self.params.groups,
+                    )?;
+                }
+                Choice::Cutlass | Choice::Nothing => {}
             }
-            unfused.map_or(Ok(()), |swiglu| swiglu.launch(&call))?;
-            dbias.map_or(Ok(()), |dbias| dbias.launch(&call))
+            swiglu.map_or(Ok(()), |swiglu| swiglu.launch(&self.call))?;
+            dbias.map_or(Ok(()), |dbias| dbias.launch(&self.call))
         }
     }
-}
 
-/// The 128 x 128 tiles that the output can have, whatever the routing.
-fn most_tiles(out: &dyn Described, role: Role, groups: usize) -> u64 {
-    let tiles = |index: usize| {
-        let Shape { rows, cols, .. } = out.shape(index);
-        let row_tiles = match (out.listed(), role) {
-            (Some(_), _) => rows.div_ceil(TILE),
-            (None, Role::Tokens) => (rows + groups.min(rows) * (TILE - 1)) / TILE,
-            (None, Role::Weights(_)) => groups * (rows / groups).div_ceil(TILE),
-        };
-        (row_tiles * cols.div_ceil(TILE_COLS)) as u64
-    };
-    (0..out.listed().unwrap_or(1)).map(tiles).sum()
-}
-
-/// # Safety
-/// `params` must be bound to `call` and suit `product`.
-unsafe fn launch_hopper(
-    call: &Call<'_>,
-    product: Product,
-    (config, exit): (Config, Exit),
-    [r, c, out]: [Bound; 3],
-    tiles: u64,
-    mut params: Params,
-) -> Result<()> {
-    let (groups, wgrad) = (params.groups.count as usize, product.pass == Pass::Wgrad);
-    params.r_map = r.map(product.dtypes[0], groups, wgrad)?;
-    params.c_map = c.map(product.dtypes[1], groups, wgrad)?;
-    if exit != Exit::Slices {
-        params.out_map = out.map(product.dtypes[2], groups, false)?;
+    /// A block for each SM, unless there are too few tiles.
+    fn persistent_blocks(&self, config: Config) -> u64 {
+        let clusters = (self.call.device().multiprocessors.min(Hopper::MOST_BLOCKS) / config.cluster).max(1);
+        (clusters as u64).min(2 * self.most_tiles) * config.cluster as u64
     }
-    let function = call.load(Hopper::new(product, config, exit, call.device()))?;
-    let clusters = (call.device().multiprocessors.min(Hopper::MOST_BLOCKS) / config.cluster).max(1) as u64;
-    // SAFETY: the descriptors cover the buffers that the caller vouches for.
-    unsafe { call.launch(function, clusters.min(2 * tiles) * config.cluster as u64, &params) }
+
+    /// The kernel that gives `dbias`, if that is wanted.
+    fn column_sums(&mut self) -> Result<Option<ColumnSums>> {
+        let Some(dbias) = self.dbias.take() else { return Ok(None) };
+        let (dy, groups) = (self.params.a, self.params.groups);
+        let summands = match self.product.storages[0] {
+            Storage::Listed => Summands::Listed(dy.list),
+            _ => Summands::Routed(dy.side.data, groups),
+        };
+        let shape =
+            Shape::new(self.product.dtypes[0], groups.count as usize, self.params.out_features as usize);
+        ColumnSums::new(&mut self.call, summands, shape, dbias, 0).map(Some)
+    }
+}
+
+/// Plans `request`, and has `describe` make the TMA descriptors that the plan needs, of A, B and the output. It fails
+/// with the operand's name.
+///
+/// FP8 dgrad and 16-bit wgrad have slabs that overlap. Drivers accept that, but their documentation describes only
+/// nested strides, so a refusal leads to another plan.
+fn plan_with_descriptors(
+    mut request: Request,
+    describe: impl Fn(usize) -> Result<TensorMap, &'static str>,
+) -> (Plan, [TensorMap; 3]) {
+    let mut maps = [TensorMap::zeroed(); 3];
+    let needed = match request.plan().kernel {
+        Choice::Hopper(_, Epilogue::DirectStore) => 2,
+        Choice::Hopper(..) => 3,
+        _ => 0,
+    };
+    for (index, map) in maps.iter_mut().enumerate().take(needed) {
+        match describe(index) {
+            Ok(described) => *map = described,
+            Err(name) if index < 2 => request.loads = Some(Obstacle::DescriptorRefused(name)),
+            Err(name) => request.stores = Some(Obstacle::DescriptorRefused(name)),
+        }
+    }
+    (request.plan(), maps)
+}
+
+fn warn_once(plan: Plan) {
+    static WARNED: Mutex<Vec<Option<Obstacle>>> = Mutex::new(Vec::new());
+    let mut warned = WARNED.lock().unwrap_or_else(PoisonError::into_inner);
+    if !warned.contains(&plan.obstacle) {
+        warned.push(plan.obstacle);
+        tracing::warn!("a grouped GEMM runs many times slower than it could: {plan}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fusewire_core::{DType, Device};
+
+    use super::*;
+    use crate::Problem;
+
+    #[test]
+    fn a_refused_descriptor_leads_to_a_kernel_that_needs_none() {
+        let problem = Problem::new(Pass::Wgrad, DType::BF16, 8, 4096, 1024, 1024);
+        for (refused, wanted) in [(0, "Portable"), (1, "Portable"), (2, "direct store")] {
+            let describe = |index| if index == refused { Err("it") } else { Ok(TensorMap::zeroed()) };
+            let plan = plan_with_descriptors(Request::plain(problem, Device::H100), describe).0.to_string();
+            assert!(plan.contains(wanted) && plan.ends_with("refused a TMA descriptor for it"), "{plan}");
+        }
+    }
 }

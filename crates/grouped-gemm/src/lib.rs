@@ -9,7 +9,10 @@
 //!
 //! Tokens can be gathered as they are read ([`Operand::gather`]), and [`Swiglu`] can follow the product.
 //!
-//! Sums are F32 and repeat bit for bit. There is no workspace, no transposed copy and no alignment rule.
+//! Sums are F32. Identical calls give identical bits, but a token's bits can change with the rest of its batch. There
+//! is no workspace and no alignment rule, and in 16 bits no transposed copy. [`GroupedGemm::plan`] says which kernel
+//! a call gets, and why.
+//!
 //! The `cutlass` feature adds CUTLASS as a second back end, which `GroupedGemm::cutlass` selects.
 //!
 //! ```no_run
@@ -23,12 +26,14 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod bind;
 mod check;
 mod config;
 mod cutlass;
 mod gemm;
 mod launch;
 mod operand;
+mod plan;
 pub mod reference;
 mod swiglu;
 mod variant;
@@ -42,6 +47,7 @@ pub use fusewire_core::types::*;
 pub use fusewire_core::{Device, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling};
 pub use gemm::GroupedGemm;
 pub use operand::{Operand, Output};
+pub use plan::Plan;
 pub use swiglu::Swiglu;
 #[doc(hidden)]
 pub use variant::catalogue;

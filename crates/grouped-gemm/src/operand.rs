@@ -5,6 +5,7 @@ use fusewire_core::{
     Buffer, DType, Direction, Layout, List, Quantized, Result, Shape, Shaped, Tensor, TensorMut,
 };
 
+use crate::plan::Obstacle;
 use crate::variant::{OperandRecord, Storage};
 
 /// An input of a [`GroupedGemm`](crate::GroupedGemm). Each form converts into it.
@@ -138,13 +139,22 @@ pub(crate) enum Role {
     Weights(usize),
 }
 
+/// What an input is to its pass.
+#[derive(Clone, Copy)]
+pub(crate) struct Input {
+    pub name: &'static str,
+    pub role: Role,
+    /// The part that is read if it is quantized.
+    pub direction: Direction,
+}
+
 /// An input or output that is bound to a call.
 #[derive(Clone, Copy)]
 pub(crate) struct Bound {
     pub record: OperandRecord,
     pub storage: Storage,
-    /// Whether every row of every group starts at a multiple of 16 bytes.
-    pub aligned: bool,
+    /// What keeps the Hopper kernel from moving it in chunks of 16 bytes, given its name.
+    flaw: Option<fn(&'static str) -> Obstacle>,
 }
 
 impl<'a> Operand<'a> {
@@ -171,14 +181,8 @@ impl<'a> Operand<'a> {
         self.quantized().first().map(Quantized::layout)
     }
 
-    /// `direction` is the part that is read if it is quantized.
-    pub(crate) fn bind(
-        self,
-        call: &mut Call<'a>,
-        argument: &'static str,
-        role: Role,
-        direction: Direction,
-    ) -> Result<Bound> {
+    pub(crate) fn bind(self, call: &mut Call<'a>, input: Input) -> Result<Bound> {
+        let Input { name: argument, role, direction } = input;
         let mut bound = match self {
             Self::Tensor(tensor) => Bound::buffer(call.read(argument, tensor)?, role),
             Self::Gathered(source, rows) => {
@@ -225,7 +229,21 @@ impl Bound {
     fn new(storage: Storage, data: Matrix, slab: u64) -> Self {
         let record =
             OperandRecord { side: Side { data, ..Side::default() }, slab, ..OperandRecord::default() };
-        Self { record, storage, aligned: TensorMap::can_describe(&data) && slab < 1 << 40 }
+        let flaw: Option<fn(_) -> _> = match TensorMap::can_describe(&data) && slab < 1 << 40 {
+            true => None,
+            false if data.rows == 0 || data.cols == 0 => Some(Obstacle::Empty),
+            false => Some(Obstacle::Unaligned),
+        };
+        Self { record, storage, flaw }
+    }
+
+    /// Whether every row of every group starts at a multiple of 16 bytes.
+    pub fn is_aligned(&self) -> bool {
+        self.flaw.is_none()
+    }
+
+    pub fn obstacle(&self, name: &'static str) -> Option<Obstacle> {
+        self.flaw.map(|flaw| flaw(name))
     }
 
     /// One buffer whose groups are ranges of rows.
@@ -237,11 +255,12 @@ impl Bound {
 
     /// The Hopper kernel copies whole chunks of 16 bytes, and takes the pitch in 32 bits.
     fn gathered(source: Matrix, indices: u64) -> Self {
-        let Self { record, storage, aligned } = Self::new(Storage::Gathered, source, 0);
+        let Self { record, storage, flaw } = Self::new(Storage::Gathered, source, 0);
+        let whole_chunks = source.cols.is_multiple_of(8) && source.pitch < 1 << 32;
         Self {
             record: OperandRecord { list: indices, ..record },
             storage,
-            aligned: aligned && source.cols.is_multiple_of(8) && source.pitch < 1 << 32,
+            flaw: flaw.or((!whole_chunks).then_some(Obstacle::PartialGather)),
         }
     }
 
@@ -267,17 +286,17 @@ impl Bound {
     fn listed<'m>(record: OperandRecord, mut matrices: impl Iterator<Item = &'m Matrix>) -> Self {
         let aligned =
             matrices.all(|matrix| matrix.rows == 0 || matrix.cols == 0 || TensorMap::can_describe(matrix));
-        Self { record, storage: Storage::Listed, aligned }
+        Self { record, storage: Storage::Listed, flaw: (!aligned).then_some(Obstacle::Unaligned) }
     }
 
-    /// Its TMA descriptor. With `depth_over_rows`, a packed buffer gets the form that `leading_zeros` in
-    /// `pipeline.cuh` needs.
-    pub fn map(&self, dtype: DType, groups: usize, depth_over_rows: bool) -> Result<TensorMap> {
+    /// Its TMA descriptor. With `k_over_rows`, a packed buffer gets the form that `leading_zeros` in
+    /// `hopper/tile.cuh` needs.
+    pub fn map(&self, dtype: DType, groups: u32, k_over_rows: bool) -> Result<TensorMap> {
         let data = &self.record.side.data;
         match self.storage {
             Storage::Listed | Storage::Gathered => Ok(bytemuck::Zeroable::zeroed()),
-            Storage::Stacked => TensorMap::stack(data, dtype, groups as u32, self.record.slab),
-            Storage::Packed if depth_over_rows => TensorMap::stack(data, dtype, data.rows, data.pitch),
+            Storage::Stacked => TensorMap::stack(data, dtype, groups, self.record.slab),
+            Storage::Packed if k_over_rows => TensorMap::stack(data, dtype, data.rows, data.pitch),
             Storage::Packed | Storage::Padded => TensorMap::new(data, dtype),
         }
     }

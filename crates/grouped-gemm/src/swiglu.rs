@@ -4,14 +4,15 @@ use bytemuck::{Pod, Zeroable};
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{Block, Call, Coverage, Function, GroupsRecord, Kernel, Matrix, Program};
 use fusewire_core::{
-    Buffer, DType, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, ensure, variants,
+    Buffer, DType, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, ensure, mirror, variants,
 };
 
 use crate::Pass;
+use crate::variant::{self, Product};
 
 /// The gated unit `silu(a) * b` of an expert, for [`GroupedGemm::swiglu`](crate::GroupedGemm::swiglu).
 ///
-/// `a` and `b` are the left and the right half of `saved`, which is BF16 or F16 like the output. The arithmetic is F32
+/// `a` and `b`, the gate and up projections, are the left and the right half of `saved`, which is BF16 or F16 like the output. The arithmetic is F32
 /// and starts from the product as rounded to that type.
 #[derive(Debug)]
 #[must_use]
@@ -116,20 +117,20 @@ struct Params {
     groups: GroupsRecord,
 }
 
-impl fusewire_core::kernel::Mirror for Params {}
+mirror!(SwigluRecord { saved, out, scale_grads, scales });
+mirror!(Params { swiglu, groups });
 
 /// The kernel of its own, loaded and ready to follow a product.
 pub(crate) struct SwigluPass(Function<Config>, Params);
 
 impl SwigluPass {
-    pub fn new(
-        call: &Call<'_>,
-        pass: Pass,
-        dtype: DType,
-        swiglu: SwigluRecord,
-        groups: GroupsRecord,
-    ) -> Result<Self> {
-        let config = Config { dtype, backward: pass == Pass::Dgrad, aligned: swiglu.has_runs_of(8) };
+    pub fn new(call: &Call<'_>, product: Product, of_gemm: &variant::Params) -> Result<Self> {
+        let variant::Params { swiglu, groups, .. } = *of_gemm;
+        let config = Config {
+            dtype: product.dtypes[2],
+            backward: product.pass == Pass::Dgrad,
+            aligned: swiglu.has_runs_of(8),
+        };
         Ok(Self(call.load(config)?, Params { swiglu, groups }))
     }
 

@@ -3,12 +3,13 @@
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::jit::{Arch, File, Unit};
 use fusewire_core::kernel::{Block, Coverage, GroupsRecord, Kernel, Matrix, Program, Side, TensorMap};
-use fusewire_core::{DType, Device, constants, embed, variants};
+use fusewire_core::{DType, Device, constants, embed, mirror, variants};
 
 use crate::config::{BOX, Config, Pass, Problem};
+use crate::plan::{Choice, Epilogue, Request};
 use crate::swiglu::{self, SwigluRecord};
 
-/// `Operand` in `problem.cuh`.
+/// `Operand` in `operand.cuh`.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct OperandRecord {
@@ -25,25 +26,41 @@ pub(crate) struct OperandRecord {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Params {
-    pub r_map: TensorMap,
-    pub c_map: TensorMap,
+    pub a_map: TensorMap,
+    pub b_map: TensorMap,
     pub out_map: TensorMap,
-    pub r: OperandRecord,
-    pub c: OperandRecord,
+    pub a: OperandRecord,
+    pub b: OperandRecord,
     pub out: OperandRecord,
     pub saved: OperandRecord,
     pub bias: Matrix,
     pub swiglu: SwigluRecord,
     pub groups: GroupsRecord,
-    pub n: u32,
-    pub k: u32,
-    pub band: u32,
+    pub out_features: u32,
+    pub in_features: u32,
+    pub raster_swizzle: u32,
     pub unused: [u32; 29],
 }
 
-impl fusewire_core::kernel::Mirror for Params {}
+mirror!(OperandRecord { side, slab, list, maps, list_stride, maps_stride, scaling, axis });
+mirror!(Params {
+    a_map,
+    b_map,
+    out_map,
+    a,
+    b,
+    out,
+    saved,
+    bias,
+    swiglu,
+    groups,
+    out_features,
+    in_features,
+    raster_swizzle,
+    unused
+});
 
-/// `Storage` in `problem.cuh`.
+/// `Storage` in `operand.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Storage {
     Packed,
@@ -53,23 +70,15 @@ pub(crate) enum Storage {
     Gathered,
 }
 
-/// `Exit` in `pipeline.cuh`: how the Hopper kernel's results leave it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Exit {
-    Slices,
-    Boxes,
-    Swiglu,
-}
-
-/// What is computed, whichever kernel does it. R and C are the operands that give the output its rows and its
+/// What is computed, whichever kernel does it. A and B are the operands that give the output its rows and its
 /// columns.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Product {
     pub pass: Pass,
-    /// Of R, C and the output.
+    /// Of A, B and the output.
     pub dtypes: [DType; 3],
     pub storages: [Storage; 3],
-    pub c_line_scales: bool,
+    pub b_line_scales: bool,
     pub bias: Option<DType>,
     pub gelu: bool,
     pub accumulate: bool,
@@ -80,21 +89,11 @@ impl Product {
         self.dtypes[0].bits() == 8
     }
 
-    /// The best exit, given whether TMA can address the output and whether a SwiGLU has whole, aligned blocks. FP8
-    /// leaves no registers for that SwiGLU, and has one scale for both halves of a tile.
-    pub fn exit(&self, aligned: bool, swiglu: bool) -> Exit {
-        match aligned && self.dtypes[2].bits() == 16 && !self.gelu && !self.accumulate {
-            false => Exit::Slices,
-            true if swiglu && !self.is_fp8() => Exit::Swiglu,
-            true => Exit::Boxes,
-        }
-    }
-
     /// BF16, or E4M3 with the usual blocks, in one buffer of groups, to BF16, with no bias, GELU or accumulation. In
     /// wgrad only `x` may be gathered.
     fn is_default(&self) -> bool {
         let wgrad = self.pass == Pass::Wgrad;
-        let fp8 = self.dtypes == [DType::E4M3, DType::E4M3, DType::BF16] && self.c_line_scales == wgrad;
+        let fp8 = self.dtypes == [DType::E4M3, DType::E4M3, DType::BF16] && self.b_line_scales == wgrad;
         (fp8 || self.dtypes == [DType::BF16; 3])
             && !self.storages.contains(&Storage::Listed)
             && !(wgrad && self.storages[0] == Storage::Gathered)
@@ -102,16 +101,16 @@ impl Product {
     }
 
     fn constants(&self) -> Vec<(&'static str, String)> {
-        let [r, c, out] = self.storages.map(|storage| format!("Storage::{storage:?}"));
+        let [a, b, out] = self.storages.map(|storage| format!("Storage::{storage:?}"));
         constants!(
             PASS = format!("Pass::{:?}", self.pass),
-            R_INPUT = self.dtypes[0],
-            C_INPUT = self.dtypes[1],
-            OUTPUT = self.dtypes[2],
-            R_STORAGE = r,
-            C_STORAGE = c,
+            A_TYPE = self.dtypes[0],
+            B_TYPE = self.dtypes[1],
+            OUT_TYPE = self.dtypes[2],
+            A_STORAGE = a,
+            B_STORAGE = b,
             OUT_STORAGE = out,
-            C_LINE_SCALES = self.c_line_scales,
+            B_LINE_SCALES = self.b_line_scales,
             BIAS = self.bias.map_or("NoBias".into(), |dtype| dtype.to_string()),
             GELU = self.gelu,
             ACCUMULATE = self.accumulate,
@@ -120,39 +119,44 @@ impl Product {
 }
 
 const HEADERS: &[File] = &[
-    embed!("grouped-gemm" / "consume.cuh"),
-    embed!("grouped-gemm" / "epilogue.cuh"),
-    embed!("grouped-gemm" / "exit.cuh"),
-    embed!("grouped-gemm" / "gather.cuh"),
-    embed!("grouped-gemm" / "mma.cuh"),
-    embed!("grouped-gemm" / "multiply.cuh"),
-    embed!("grouped-gemm" / "pipeline.cuh"),
+    embed!("grouped-gemm" / "bias.cuh"),
+    embed!("grouped-gemm" / "direct_store.cuh"),
+    embed!("grouped-gemm" / "hopper/consumer.cuh"),
+    embed!("grouped-gemm" / "hopper/epilogue.cuh"),
+    embed!("grouped-gemm" / "hopper/epilogue_swiglu.cuh"),
+    embed!("grouped-gemm" / "hopper/load_gather.cuh"),
+    embed!("grouped-gemm" / "hopper/load_scales.cuh"),
+    embed!("grouped-gemm" / "hopper/load_tma.cuh"),
+    embed!("grouped-gemm" / "hopper/mainloop.cuh"),
+    embed!("grouped-gemm" / "hopper/mainloop_fp8.cuh"),
+    embed!("grouped-gemm" / "hopper/scheduler.cuh"),
+    embed!("grouped-gemm" / "hopper/shared_storage.cuh"),
+    embed!("grouped-gemm" / "hopper/stage_reader.cuh"),
+    embed!("grouped-gemm" / "hopper/tile.cuh"),
+    embed!("grouped-gemm" / "hopper/tile_queue.cuh"),
+    embed!("grouped-gemm" / "hopper/tma_view.cuh"),
+    embed!("grouped-gemm" / "operand.cuh"),
     embed!("grouped-gemm" / "problem.cuh"),
-    embed!("grouped-gemm" / "produce.cuh"),
-    embed!("grouped-gemm" / "promote.cuh"),
-    embed!("grouped-gemm" / "schedule.cuh"),
     embed!("grouped-gemm" / "swiglu.cuh"),
-    embed!("grouped-gemm" / "swiglu_exit.cuh"),
-    embed!("grouped-gemm" / "wgmma.cuh"),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Hopper {
     product: Product,
     config: Config,
-    exit: Exit,
-    exit_boxes: usize,
+    epilogue: Epilogue,
+    epilogue_stages: usize,
 }
 
 impl Hopper {
-    /// `Ledger::MOST_CLUSTERS` in `schedule.cuh`, in blocks.
+    /// `LeastLoaded::MOST_CLUSTERS` in `hopper/scheduler.cuh`, in blocks.
     pub const MOST_BLOCKS: usize = 160;
 
     /// `config` must have passed its check.
-    pub fn new(product: Product, config: Config, exit: Exit, device: &Device) -> Self {
-        let exit_boxes = config.exit_boxes(product.c_line_scales, device).unwrap_or(1);
+    pub fn new(product: Product, config: Config, epilogue: Epilogue, device: &Device) -> Self {
+        let epilogue_stages = config.epilogue_stages(product.b_line_scales, device).unwrap_or(1);
         // The band is a parameter and no constant.
-        Self { product, config: Config { band: 0, ..config }, exit, exit_boxes }
+        Self { product, config: Config { band: 0, ..config }, epilogue, epilogue_stages }
     }
 }
 
@@ -167,12 +171,12 @@ impl Kernel for Hopper {
     }
 
     fn constants(&self) -> Vec<(&'static str, String)> {
-        let Self { config, exit, exit_boxes, .. } = self;
+        let Self { config, epilogue, epilogue_stages, .. } = self;
         let own = constants!(
-            TILE_ROWS = config.tile_rows,
+            BLOCK_M = config.tile_rows,
             STAGES = config.stages,
-            EXIT = format!("Exit::{exit:?}"),
-            EXIT_BOXES = exit_boxes
+            EPILOGUE = format!("Epilogue::{epilogue:?}"),
+            EPILOGUE_STAGES = epilogue_stages
         );
         [self.product.constants(), own].concat()
     }
@@ -182,7 +186,7 @@ impl Kernel for Hopper {
     }
 
     fn block(&self) -> Block {
-        let shared_bytes = self.config.shared_bytes(self.product.c_line_scales, self.exit_boxes) as u32;
+        let shared_bytes = self.config.shared_bytes(self.product.b_line_scales, self.epilogue_stages) as u32;
         Block { threads: 384, shared_bytes, cluster: self.config.cluster as u32 }
     }
 }
@@ -221,7 +225,7 @@ fn products() -> Vec<Product> {
     use Storage::{Gathered, Listed, Packed, Padded, Stacked};
 
     let fp8 = [[E4M3, E4M3], [E5M2, E4M3], [E4M3, E5M2], [E5M2, E5M2]];
-    let fp8 = fp8.into_iter().flat_map(|[r, c]| [[r, c, F32], [r, c, F16], [r, c, BF16]]);
+    let fp8 = fp8.into_iter().flat_map(|[a, b]| [[a, b, F32], [a, b, F16], [a, b, BF16]]);
     let dtypes: Vec<[DType; 3]> =
         fp8.chain([[F16, F16, F32], [F16; 3], [BF16, BF16, F32], [BF16; 3]]).collect();
     let of_pass = |pass: Pass, fp8: bool| {
@@ -250,7 +254,7 @@ fn products() -> Vec<Product> {
             pass: &[pass],
             dtypes: &dtypes,
             storages: &of_pass(pass, dtypes[0].bits() == 8),
-            c_line_scales: &flags,
+            b_line_scales: &flags,
             bias: &[Some(dtypes[2]), None],
             gelu: &flags,
             accumulate: &flags,
@@ -259,7 +263,7 @@ fn products() -> Vec<Product> {
     all.retain(|p| {
         let epilogue =
             if p.pass == Pass::Forward { !(p.gelu && p.accumulate) } else { !p.gelu && p.bias.is_none() };
-        epilogue && (p.is_fp8() || !p.c_line_scales)
+        epilogue && (p.is_fp8() || !p.b_line_scales)
     });
     all
 }
@@ -270,15 +274,17 @@ pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
     let portable = variants!(Portable { product: &products, aligned: &[false, true] });
     let mut hopper = Vec::new();
     for &product in &products {
-        let Product { pass, dtypes, storages, .. } = product;
-        let takes_swiglu = storages[2] == Storage::Packed && product.exit(true, true) == Exit::Swiglu;
-        for exit in takes_swiglu.then_some(Exit::Swiglu).into_iter().chain([product.exit(true, false)]) {
-            hopper.extend([1, 64, 96, 1024].map(|tokens: usize| {
-                let problem = Problem::new(pass, dtypes[0], 128, 128 * tokens, 4096, 4096);
-                let config =
-                    Config::choose(&problem.gathered(storages[0] == Storage::Gathered), &Device::H100);
-                Hopper::new(product, config, exit, &Device::H100)
-            }));
+        let Product { pass, dtypes, storages, gelu, accumulate, .. } = product;
+        let swiglus: &[_] = if storages[2] == Storage::Packed { &[Some(true), None] } else { &[None] };
+        for (&swiglu, tokens) in
+            swiglus.iter().flat_map(|swiglu| [1, 64, 96, 1024].map(|tokens| (swiglu, tokens)))
+        {
+            let problem = Problem::new(pass, dtypes[0], 128, 128 * tokens, 4096, 4096);
+            let plain = Request::plain(problem.gathered(storages[0] == Storage::Gathered), Device::H100);
+            let plan = Request { output: dtypes[2], gelu, accumulate, swiglu, ..plain }.plan();
+            if let (Choice::Hopper(config, epilogue), false) = (plan.kernel, plan.separate_swiglu) {
+                hopper.push(Hopper::new(product, config, epilogue, &Device::H100));
+            }
         }
     }
     hopper.dedup();

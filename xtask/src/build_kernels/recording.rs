@@ -30,8 +30,8 @@ pub fn parse(name: &str, known: &[Unit]) -> Result<Unit> {
     let model = known.iter().find(|unit| unit.source.file.path == path.trim());
     let mut unit = model.with_context(|| format!("there is no kernel {:?}", path.trim()))?.clone();
 
-    let given: Vec<(&str, &str)> =
-        constants.split_whitespace().map(|pair| pair.split_once('=').unwrap_or((pair, ""))).collect();
+    let pairs = constants.split_whitespace().map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+    let given: Vec<(&str, &str)> = pairs.map(|pair| respelled(path.trim(), pair)).collect();
     let names: Vec<&str> = unit.constants.iter().map(|&(name, _)| name).collect();
     ensure!(
         given.iter().map(|(name, _)| name).eq(&names),
@@ -49,6 +49,27 @@ pub fn parse(name: &str, known: &[Unit]) -> Result<Unit> {
     Ok(unit)
 }
 
+/// A constant and its value in today's words, which the first release had others for in the GEMM.
+fn respelled<'a>(path: &str, (name, value): (&'a str, &'a str)) -> (&'a str, &'a str) {
+    const GEMM: [(&str, &str); 12] = [
+        ("R_INPUT", "A_TYPE"),
+        ("C_INPUT", "B_TYPE"),
+        ("OUTPUT", "OUT_TYPE"),
+        ("R_STORAGE", "A_STORAGE"),
+        ("C_STORAGE", "B_STORAGE"),
+        ("C_LINE_SCALES", "B_LINE_SCALES"),
+        ("TILE_ROWS", "BLOCK_M"),
+        ("EXIT", "EPILOGUE"),
+        ("EXIT_BOXES", "EPILOGUE_STAGES"),
+        ("Exit::Slices", "Epilogue::DirectStore"),
+        ("Exit::Boxes", "Epilogue::TmaStore"),
+        ("Exit::Swiglu", "Epilogue::Swiglu"),
+    ];
+    let renamed: &[_] = if path.ends_with("_gemm.cu") { &GEMM } else { &[] };
+    let today = |word: &'a str| renamed.iter().find(|&&(old, _)| old == word).map_or(word, |&(_, new)| new);
+    (today(name), today(value))
+}
+
 #[cfg(test)]
 mod tests {
     use fusewire_catalogue::units;
@@ -56,6 +77,26 @@ mod tests {
     use fusewire_core::kernel::Coverage;
 
     use super::*;
+
+    #[test]
+    fn the_first_releases_words_name_todays_variants() {
+        let product = "PASS=Pass::Forward R_INPUT=BF16 C_INPUT=BF16 OUTPUT=F32 R_STORAGE=Storage::Packed \
+                       C_STORAGE=Storage::Stacked OUT_STORAGE=Storage::Packed C_LINE_SCALES=false BIAS=NoBias \
+                       GELU=false ACCUMULATE=false";
+        let all = fusewire_catalogue::units(Arch::HOPPER, Coverage::Full);
+        for (file, own) in [
+            ("portable", "ALIGNED=true THREADS=256 SHARED_BYTES=98304 CLUSTER=1"),
+            (
+                "hopper",
+                "TILE_ROWS=256 STAGES=4 EXIT=Exit::Slices EXIT_BOXES=2 THREADS=384 SHARED_BYTES=232448 CLUSTER=2",
+            ),
+        ] {
+            let read =
+                parse(&format!("grouped-gemm/{file}_gemm.cu [{product} {own} PARAMS_BYTES=1024]"), &all)
+                    .unwrap();
+            assert!(all.iter().any(|unit| unit.constants == read.constants), "{read}");
+        }
+    }
 
     #[test]
     fn every_variant_is_read_back_from_its_name() {

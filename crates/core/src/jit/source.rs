@@ -32,11 +32,13 @@ const COMMON: &[File] = &[
     embed!("common" / "activations.cuh"),
     embed!("common" / "base.cuh"),
     embed!("common" / "chunk.cuh"),
+    embed!("common" / "dispatch.cuh"),
     embed!("common" / "formats.cuh"),
     embed!("common" / "groups.cuh"),
     embed!("common" / "hopper.cuh"),
     embed!("common" / "line_io.cuh"),
     embed!("common" / "memory.cuh"),
+    embed!("common" / "mma.cuh"),
     embed!("common" / "patch.cuh"),
     embed!("common" / "quantized.cuh"),
     embed!("common" / "scales.cuh"),
@@ -44,6 +46,7 @@ const COMMON: &[File] = &[
     embed!("common" / "tile_io.cuh"),
     embed!("common" / "tile_reduce.cuh"),
     embed!("common" / "tiling.cuh"),
+    embed!("common" / "wgmma.cuh"),
 ];
 
 /// A file with one `extern "C"` kernel that is named like the file.

@@ -5,13 +5,15 @@ use std::ptr;
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys;
 
-use super::Matrix;
+use super::{Matrix, Mirror};
 use crate::{DType, Result};
 
 /// `TensorMap` in `hopper.cuh`. The driver's own type changes its alignment between CUDA 12 and 13.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C, align(128))]
 pub struct TensorMap([u64; 16]);
+
+impl Mirror for TensorMap {}
 
 impl TensorMap {
     /// The rows of a box, which is what one copy moves.

@@ -30,7 +30,7 @@ pub fn check(config: Option<Config>, Extents { rows, n, k, .. }: Extents, whole_
 pub struct Selected<'a>(pub BufferMut<'a, u8>);
 
 impl<'a> Selected<'a> {
-    /// Enqueues `product`, or refuses it. `operands` are R, C and the output with their names.
+    /// Enqueues `product`, or refuses it. `operands` are A, B and the output with their names.
     ///
     /// # Safety
     /// `call` must be on `stream`. The operands and the groups must be bound to it, and their extents must agree
@@ -55,7 +55,7 @@ impl<'a> Selected<'a> {
             let Matrix { rows, cols, .. } = operand.record.side.data;
             let is_empty = operand.storage != Storage::Listed && (rows == 0 || cols == 0);
             ensure!(
-                operand.aligned || is_empty,
+                operand.is_aligned() || is_empty,
                 Memory,
                 name,
                 "has rows that do not start at multiples of 16 bytes, but CUTLASS needs them to"
@@ -87,8 +87,8 @@ impl<'a> Selected<'a> {
     }
 }
 
-/// The instance that computes `product`, whose first input is called `r_name`.
-fn entry(product: Product, r_name: &'static str, arch: Arch) -> Result<&'static Entry> {
+/// The instance that computes `product`, whose first input is called `a_name`.
+fn entry(product: Product, a_name: &'static str, arch: Arch) -> Result<&'static Entry> {
     // Every field is named, so that a new option cannot pass unnoticed.
     let Product {
         pass,
@@ -97,9 +97,9 @@ fn entry(product: Product, r_name: &'static str, arch: Arch) -> Result<&'static 
         gelu,
         accumulate: _,
         storages: _,
-        c_line_scales: _,
+        b_line_scales: _,
     } = product;
-    ensure!(!product.is_fp8(), DType, r_name, "holds {input}, but CUTLASS takes BF16 or F16");
+    ensure!(!product.is_fp8(), DType, a_name, "holds {input}, but CUTLASS takes BF16 or F16");
     ensure!(
         output == input || pass == Pass::Wgrad,
         DType,

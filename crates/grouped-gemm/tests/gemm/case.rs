@@ -48,6 +48,8 @@ const Y: Sides = (0, 1);
 struct Input {
     plain: Vec<Guarded>,
     quantized: Vec<GuardedQuantized>,
+    /// The shapes of the buffers that the pass reads.
+    read: Vec<Shape>,
     values: Vec<HostTensor>,
 }
 
@@ -89,6 +91,32 @@ impl Case {
             && whole_chunks(sides[2])
             && (0..3).all(|i| aligned(sides[i], self.placements[i / 2]));
         self.library == Library::Fusewire || suits_cutlass
+    }
+
+    /// The kernel that must run: the config's or the device's own, unless the rows of an input are unaligned. None is
+    /// asked for where a whole input may be empty.
+    fn wanted_backend(&self, device: &Device, inputs: &[Input; 2]) -> Option<Backend> {
+        let own = Config::choose(&Problem::new(self.pass, self.formats[0].0, 1, 1, 1, 1), device);
+        let is_aligned = |shape: &Shape| match self.placements[0] {
+            _ if shape.rows * shape.cols == 0 => true,
+            Placement::Dense => shape.dtype.bytes(shape.cols).is_multiple_of(16),
+            placement => placement == Placement::Strided,
+        };
+        let has_work = self.groups.iter().any(|group| !group.contains(&0));
+        has_work.then(|| match inputs.iter().flat_map(|input| &input.read).all(is_aligned) {
+            true => self.config.unwrap_or(own).backend,
+            false => Backend::Portable,
+        })
+    }
+
+    fn check_plan(&self, plan: Plan, wanted: Option<Backend>) {
+        let Some(wanted) = wanted else { return };
+        if self.library != Library::Fusewire {
+            return assert_eq!((plan.config(), plan.to_string()), (None, "CUTLASS".into()));
+        }
+        let config = plan.config().unwrap();
+        assert_eq!(config.backend, wanted, "{plan} for {self:?}");
+        assert!(wanted == Backend::Portable || self.config.is_none_or(|given| given == config), "{plan}");
     }
 
     fn sizes(&self) -> Vec<usize> {
@@ -147,7 +175,10 @@ impl Case {
             .iter()
             .map(|t| Guarded::new(stream, t, self.placements[0]))
             .collect();
-        let Some(scaling) = scaling else { return Input { plain, quantized: Vec::new(), values } };
+        let Some(scaling) = scaling else {
+            let read = plain.iter().map(|x| x.view().shape()).collect();
+            return Input { plain, quantized: Vec::new(), read, values };
+        };
 
         let (count, sizes) = (self.groups.len(), self.sizes());
         let routed = sides != W && !self.listed_tokens;
@@ -178,10 +209,11 @@ impl Case {
         let values = quantized
             .iter()
             .map(|q| dequantize(&q.download(), direction, routed.then_some(&sizes), DType::F32).unwrap());
-        Input { plain: Vec::new(), values: self.split(sides, values.collect()), quantized }
+        let read = quantized.iter().map(|q| q.view().part(direction).unwrap().data.shape()).collect();
+        Input { plain: Vec::new(), read, values: self.split(sides, values.collect()), quantized }
     }
 
-    /// Runs it twice, and checks the results, the spare rows, the guards and the fault flag. If its library
+    /// Runs it twice, and checks the plan, the results, the spare rows, the guards and the fault flag. If its library
     /// does not support it, it must be refused with the output untouched.
     pub fn check(&self) {
         use Direction::{Columnwise, Rowwise};
@@ -218,14 +250,14 @@ impl Case {
             compare::identical(spare, &poison(spare.shape())).in_case(format!("spare rows of {name}"));
         }
         (0..self.groups.len()).into_par_iter().for_each(|g| {
-            let [r, c] = [&inputs[0].values[g], &inputs[1].values[g]];
-            let mut product = Product::new(self.pass, r, c).unwrap();
+            let [a, b] = [&inputs[0].values[g], &inputs[1].values[g]];
+            let mut product = Product::new(self.pass, a, b).unwrap();
             let n = self.groups[g][1];
             if self.bias && self.pass == Pass::Forward {
                 product =
                     product.bias(&block_of(&bias, g..g + 1, 0..n).values().collect::<Vec<_>>()).unwrap();
             } else if self.bias {
-                compare::column_sums(&block_of(&dbias, g..g + 1, 0..n), r, &[r.shape().rows], 0.0)
+                compare::column_sums(&block_of(&dbias, g..g + 1, 0..n), a, &[a.shape().rows], 0.0)
                     .in_case(&name);
             }
             self.judge(&product, &before[g], &out[g], &saved[g]).in_case(format!("group {g} of {name}"));
@@ -245,14 +277,15 @@ impl Case {
         let [mut out, mut saved] = [(); 2]
             .map(|()| self.stored(sides[2], self.output, before).iter().map(upload).collect::<Vec<_>>());
         let (mut bias, mut workspace) = (upload(bias), self.library.workspace(stream, self.groups.len()));
-        {
+        let wanted = self.wanted_backend(&Device::of(stream.context()).unwrap(), inputs);
+        for only_plan in [true, false] {
             let plain = inputs
                 .each_ref()
                 .map(|input| List::new(stream, input.plain.iter().map(Guarded::view)).unwrap());
             let quantized = inputs
                 .each_ref()
                 .map(|input| List::new(stream, input.quantized.iter().map(GuardedQuantized::view)).unwrap());
-            let [r, c] = [0, 1].map(|i| match (self.formats[i].1.is_some(), self.is_listed(sides[i])) {
+            let [a, b] = [0, 1].map(|i| match (self.formats[i].1.is_some(), self.is_listed(sides[i])) {
                 (false, false) => Operand::from(plain[i].items()[0]),
                 (true, false) => quantized[i].items()[0].into(),
                 (false, true) => (&plain[i]).into(),
@@ -269,11 +302,11 @@ impl Case {
             });
             let out = outputs.next().unwrap();
             let mut gemm = match (self.pass, self.bias) {
-                (Pass::Forward, true) => GroupedGemm::forward(r, c).bias(bias.view()),
-                (Pass::Forward, false) => GroupedGemm::forward(r, c),
-                (Pass::Dgrad, _) => GroupedGemm::dgrad(r, c),
-                (Pass::Wgrad, true) => GroupedGemm::wgrad(r, c).dbias(bias.view_mut()),
-                (Pass::Wgrad, false) => GroupedGemm::wgrad(r, c),
+                (Pass::Forward, true) => GroupedGemm::forward(a, b).bias(bias.view()),
+                (Pass::Forward, false) => GroupedGemm::forward(a, b),
+                (Pass::Dgrad, _) => GroupedGemm::dgrad(a, b),
+                (Pass::Wgrad, true) => GroupedGemm::wgrad(a, b).dbias(bias.view_mut()),
+                (Pass::Wgrad, false) => GroupedGemm::wgrad(a, b),
             };
             if self.gelu {
                 gemm = gemm.gelu(outputs.next().unwrap());
@@ -284,7 +317,14 @@ impl Case {
             if let Some(config) = self.config {
                 gemm = gemm.config(config);
             }
-            match workspace.select(gemm).accumulate(self.accumulate).run(stream, out) {
+            let gemm = workspace.select(gemm).accumulate(self.accumulate);
+            if only_plan {
+                if self.is_supported(sides) {
+                    self.check_plan(gemm.plan(stream, out).unwrap(), wanted);
+                }
+                continue;
+            }
+            match gemm.run(stream, out) {
                 Err(Error::Invalid { .. }) if !self.is_supported(sides) => {}
                 Ok(()) if self.is_supported(sides) => {}
                 outcome => panic!("{outcome:?} from {self:?}"),

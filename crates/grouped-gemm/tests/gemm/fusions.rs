@@ -63,6 +63,16 @@ mod gpu {
                 (GroupedGemm::wgrad(dy_copy, x), GroupedGemm::wgrad(dy_copy, x_copy), (SIZES.len() * n, k)),
                 (GroupedGemm::wgrad(dy, x), GroupedGemm::wgrad(dy_copy, x_copy), (SIZES.len() * n, k)),
             ];
+            let mut y = random(&stream, ROWS, n, placement);
+            let plan = GroupedGemm::forward(x, w)
+                .groups(&groups)
+                .config(config)
+                .plan(&stream, y.view_mut())
+                .unwrap();
+            let falls_back = config.backend == Backend::Hopper && placement == Placement::Shifted;
+            assert_eq!(plan.is_fallback(), falls_back, "{plan}");
+            assert!(!falls_back || plan.to_string().contains("the rows of x do not start"), "{plan}");
+
             for (index, (gathered, copied, (rows, cols))) in pairs.into_iter().enumerate() {
                 let [got, wanted] = [gathered, copied].map(|gemm| {
                     let mut out = Guarded::poisoned(&stream, Shape::new(DType::BF16, rows, cols), placement);
@@ -109,6 +119,14 @@ mod gpu {
                 let (bias, mut saved) =
                     (random(&stream, SIZES.len(), 2 * units, placement), output(DType::BF16, 2 * units));
                 let forward = || GroupedGemm::forward(x.view(), up.view()).bias(bias.view());
+                let planned =
+                    forward().swiglu(Swiglu::forward(saved.view_mut())).groups(&groups).config(config);
+                let plan = planned.plan(&stream, output(DType::BF16, units).view_mut()).unwrap().to_string();
+                let fuses = config.backend == Backend::Hopper && units == 192;
+                assert!(
+                    plan.contains(if fuses { "SwiGLU in the epilogue" } else { "second kernel" }),
+                    "{plan}"
+                );
                 let got =
                     run(forward().swiglu(Swiglu::forward(saved.view_mut()).row_scales(&row_scales)), units);
                 compare::identical(&saved.download(), &run(forward(), 2 * units))

@@ -62,10 +62,18 @@ fn the_reference_multiplies_adds_a_bias_and_accumulates() {
         .unwrap();
     let mut out = product.rounded(DType::F32);
     assert_eq!(out, matrix(&[11.5, 0.0], 1));
-    assert_eq!(product.gelu(DType::F32), out);
     product.accumulate(&mut out).unwrap();
     assert_eq!(out, matrix(&[23.0, 0.0], 1));
     assert_refused(Product::new(Pass::Dgrad, &out, &out), "second", Rule::Shape);
+}
+
+#[test]
+fn the_references_gelu_bends_below_zero() {
+    let row = |values: &[f32]| HostTensor::from_slice(values, values.len(), 1).unwrap();
+    let product = Product::new(Pass::Forward, &row(&[-1.0, 1.0, 11.5]), &row(&[1.0])).unwrap();
+    for (got, wanted) in product.gelu(DType::F32).values().zip([-0.158_808, 0.841_192, 11.5]) {
+        assert!((got - wanted).abs() < 1e-6, "{got} for {wanted}");
+    }
 }
 
 #[test]

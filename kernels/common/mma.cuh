@@ -1,27 +1,31 @@
-// The tensor core instructions of sm_80.
+// The tensor core instructions of sm_80, and the layout of accumulators, which wgmma shares.
 #pragma once
 #include "common/formats.cuh"
 
-// 16 lines by 16 of depth, as four 8x8 matrices: lines first, then depth.
+// Where a thread's `i`-th accumulator lies: among its warp's 16 lines of the M side, and on the N side.
+DEVICE u32 m_line_of(u32 i) { return lane_id() / 4 + i / 2 % 2 * 8; }
+DEVICE u32 n_line_of(u32 i) { return i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
+
+// 16 lines by 16 of K, as four 8x8 matrices: lines first, then K.
 struct Fragment {
   u32 words[4];
 };
 
 // Lane l names row l % 8 of matrix l / 8.
-template <bool TRANSPOSE> DEVICE Fragment load_matrices(const uint4& row) {
+template <bool TRANSPOSE> DEVICE Fragment ldmatrix(const uint4& row) {
   Fragment f;
-#define LOAD_MATRICES(modifier)                                                               \
+#define LDMATRIX(modifier)                                                                    \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(f.words[0]), "=r"(f.words[1]), "=r"(f.words[2]), "=r"(f.words[3])       \
                : "r"(shared_address(&row)))
   if constexpr (TRANSPOSE)
-    LOAD_MATRICES(".trans");
+    LDMATRIX(".trans");
   else
-    LOAD_MATRICES("");
+    LDMATRIX("");
   return f;
 }
 
-// sums[16 x 16] += a * b^T, as eight accumulators from `d`.
+// d[16 x 16] += a * b^T, in eight accumulators a thread.
 template <class T> DEVICE void mma(float* d, const Fragment& a, const Fragment& b) {
 #define MMA(type)                                                                               \
   asm("mma.sync.aligned.m16n8k16.row.col.f32" type type                                         \

@@ -1,0 +1,173 @@
+//! From a checked product to the kernels' parameter, and to the request that its plan answers.
+
+use bytemuck::Zeroable;
+use fusewire_core::cudarc::driver::CudaStream;
+use fusewire_core::jit::{Arch, Nvrtc};
+use fusewire_core::kernel::{Call, GroupsRecord, TILE};
+use fusewire_core::{Error, Groups, Result, Scaling, Shape, Shaped, TensorMut};
+
+use crate::check::Extents;
+use crate::config::{BLOCK_N, Pass, Problem};
+use crate::operand::{Bound, Described, Output, Role};
+use crate::plan::{Obstacle, Request};
+use crate::variant::{Params, Product, Storage};
+use crate::{GroupedGemm, Swiglu};
+
+/// A product whose buffers are bound to a call, and whose extents agree.
+pub(crate) struct BoundGemm<'a> {
+    pub call: Call<'a>,
+    pub product: Product,
+    pub request: Request,
+    /// A, B and the output, with their names.
+    pub operands: [(&'static str, Bound); 3],
+    /// All but its descriptors and its raster swizzle, which follow from the plan.
+    pub params: Params,
+    /// The 128 x 128 tiles that the output can have, whatever the routing.
+    pub most_tiles: u64,
+    pub dbias: Option<TensorMut<'a>>,
+    #[cfg(feature = "cutlass")]
+    pub cutlass: Option<crate::cutlass::launch::Selected<'a>>,
+}
+
+impl<'a> GroupedGemm<'a, '_> {
+    pub(crate) fn bind(
+        self,
+        stream: &'a CudaStream,
+        out: Output<'a, '_>,
+        extents: Extents,
+    ) -> Result<BoundGemm<'a>> {
+        let mut call = Call::new(stream)?;
+        let (Extents { groups, rows, n, k }, device) = (extents, *call.device());
+        if device.arch.capability() < 80 {
+            let arch = device.arch;
+            return Err(Error::Unsupported(format!(
+                "the grouped GEMM needs sm_80 or later, but this is {arch}"
+            )));
+        }
+        let dtypes = [self.a.shape(0).dtype, self.b.shape(0).dtype, out.shape(0).dtype];
+        self.config.map_or(Ok(()), |config| config.check(dtypes[0], &device))?;
+        let expected = self.groups.and_then(Groups::expected_rows).map_or(rows, |hint| hint.min(rows));
+        let problem =
+            Problem::new(self.pass, dtypes[0], groups, expected, n, k).gathered(self.a.is_gathered());
+
+        // With a SwiGLU, the product fills something other than the output.
+        let (inputs, out_role) = self.roles(groups);
+        let of_swiglu = Shape::new(dtypes[2], rows, if self.pass == Pass::Forward { n } else { k });
+        let filled: &dyn Described = if self.swiglu.is_some() { &of_swiglu } else { &out };
+        let (most_tiles, whole_chunks) = (most_tiles(filled, out_role, groups), has_whole_chunks(filled));
+
+        let (a, b) = (self.a.bind(&mut call, inputs[0])?, self.b.bind(&mut call, inputs[1])?);
+        let out = out.bind(&mut call, "out", out_role)?;
+        let (swiglu, out) =
+            match self.swiglu.map(|swiglu| swiglu.bind(&mut call, out.record.side.data)).transpose()? {
+                Some((swiglu, product)) => (Some(swiglu), Bound::buffer(product, out_role)),
+                None => (None, out),
+            };
+        let operands = [(inputs[0].name, a), (inputs[1].name, b), ("out", out)];
+        let saved = self.gelu.map(|saved| saved.bind(&mut call, "saved", out_role)).transpose()?;
+        let listed = GroupsRecord { count: groups as u32, ..GroupsRecord::default() };
+        let params = Params {
+            a: a.record,
+            b: b.record,
+            out: out.record,
+            saved: saved.map(|saved| saved.record).unwrap_or_default(),
+            bias: self.bias.map(|bias| call.read("bias", bias)).transpose()?.unwrap_or_default(),
+            swiglu: swiglu.unwrap_or_default(),
+            groups: self.groups.map_or(Ok(listed), |groups| call.groups(groups, rows))?,
+            out_features: n as u32,
+            in_features: k as u32,
+            ..Params::zeroed()
+        };
+        let product = Product {
+            pass: self.pass,
+            dtypes,
+            storages: [a.storage, b.storage, out.storage],
+            b_line_scales: self.b.layout().is_some_and(|layout| layout.scaling() == Scaling::Block1x128),
+            bias: self.bias.map(|bias| bias.shape().dtype),
+            gelu: saved.is_some(),
+            accumulate: self.accumulate,
+        };
+
+        #[cfg(feature = "cutlass")]
+        if self.cutlass.is_some() {
+            crate::cutlass::launch::check(self.config, extents, whole_chunks)?;
+        }
+        let request = Request {
+            config: self.config,
+            #[cfg(feature = "cutlass")]
+            cutlass: self.cutlass.is_some(),
+            loads: load_obstacle(&operands, || device.arch == Arch::HOPPER && lacks_descriptor_fence()),
+            stores: out.obstacle("out").or((!whole_chunks).then_some(Obstacle::PartialChunks)),
+            output: dtypes[2],
+            gelu: product.gelu,
+            accumulate: product.accumulate,
+            swiglu: swiglu.map(|swiglu| swiglu.has_runs_of(Swiglu::BLOCK)),
+            ..Request::plain(problem, device)
+        };
+        Ok(BoundGemm {
+            call,
+            product,
+            request,
+            operands,
+            params,
+            most_tiles,
+            dbias: self.dbias,
+            #[cfg(feature = "cutlass")]
+            cutlass: self.cutlass,
+        })
+    }
+}
+
+/// What keeps TMA from loading the inputs among `operands`. `lacks_fence` is asked only where there is a list.
+fn load_obstacle(
+    operands: &[(&'static str, Bound); 3],
+    lacks_fence: impl FnOnce() -> bool,
+) -> Option<Obstacle> {
+    let has_list = operands.iter().any(|(_, operand)| operand.storage == Storage::Listed);
+    let of_inputs = operands[..2].iter().find_map(|(name, input)| input.obstacle(name));
+    of_inputs.or_else(|| (has_list && lacks_fence()).then_some(Obstacle::NoDescriptorFence))
+}
+
+/// `TensorMap::CAN_ACQUIRE` in `hopper.cuh`, for the compiler at hand. Without one, kernels that were built ahead of
+/// time have passed that check already.
+fn lacks_descriptor_fence() -> bool {
+    static LACKS: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+    *LACKS.get_or_init(|| Nvrtc::get().is_ok_and(|nvrtc| nvrtc.version() < (12, 3)))
+}
+
+/// Whether every row is whole chunks of 16 bytes, in 16 bits.
+fn has_whole_chunks(out: &dyn Described) -> bool {
+    (0..out.listed().unwrap_or(1)).all(|index| out.shape(index).cols.is_multiple_of(8))
+}
+
+fn most_tiles(out: &dyn Described, role: Role, groups: usize) -> u64 {
+    let tiles = |index: usize| {
+        let Shape { rows, cols, .. } = out.shape(index);
+        let row_tiles = match (out.listed(), role) {
+            (Some(_), _) => rows.div_ceil(TILE),
+            (None, Role::Tokens) => (rows + groups.min(rows) * (TILE - 1)) / TILE,
+            (None, Role::Weights(_)) => groups * (rows / groups).div_ceil(TILE),
+        };
+        (row_tiles * cols.div_ceil(BLOCK_N)) as u64
+    };
+    (0..out.listed().unwrap_or(1)).map(tiles).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use fusewire_core::kernel::Matrix;
+
+    use super::*;
+
+    #[test]
+    fn any_list_needs_the_descriptor_fence() {
+        let buffer = Bound::buffer(Matrix { address: 256, pitch: 128, rows: 64, cols: 64 }, Role::Tokens);
+        assert_eq!(load_obstacle(&[("x", buffer); 3], || unreachable!("buffers need no compiler")), None);
+        for index in 0..3 {
+            let mut operands = [("x", buffer); 3];
+            operands[index].1.storage = Storage::Listed;
+            assert_eq!(load_obstacle(&operands, || true), Some(Obstacle::NoDescriptorFence));
+            assert_eq!(load_obstacle(&operands, || false), None);
+        }
+    }
+}

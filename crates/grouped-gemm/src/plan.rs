@@ -1,0 +1,254 @@
+//! Which kernels compute a product, and why: a pure function of its shapes, its alignment and the device.
+
+use std::fmt;
+
+use fusewire_core::jit::Arch;
+use fusewire_core::{DType, Device};
+
+use crate::config::{Backend, Config, Problem};
+
+/// What a product will launch, from [`GroupedGemm::plan`](crate::GroupedGemm::plan). It prints as the kernel, its
+/// tiles, its epilogue, and what kept it from a faster one.
+///
+/// ```
+/// use fusewire_grouped_gemm::{DType, Device, Pass, Plan, Problem};
+///
+/// let plan = Plan::of(&Problem::new(Pass::Forward, DType::BF16, 64, 65536, 4096, 4096), &Device::H100);
+/// assert_eq!(plan.to_string(), "Hopper 256x128, cluster 2, 4 stages, band 12; TMA store");
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub(crate) kernel: Choice,
+    /// Whether SwiGLU follows as a kernel of its own.
+    pub(crate) separate_swiglu: bool,
+    pub(crate) obstacle: Option<Obstacle>,
+}
+
+/// The kernel that multiplies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Choice {
+    Nothing,
+    Hopper(Config, Epilogue),
+    Portable(Config),
+    Cutlass,
+}
+
+/// `Epilogue` in `hopper/tile.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Epilogue {
+    DirectStore,
+    TmaStore,
+    Swiglu,
+}
+
+/// What keeps a product from a faster kernel or epilogue. The names are those of arguments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Obstacle {
+    Arch(Arch),
+    Requested,
+    Empty(&'static str),
+    Unaligned(&'static str),
+    PartialGather(&'static str),
+    NoDescriptorFence,
+    DescriptorRefused(&'static str),
+    PartialChunks,
+    WideOutput,
+    Gelu,
+    Accumulate,
+    Fp8Swiglu,
+    PartialSwiglu,
+}
+
+/// All that a plan depends on.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Request {
+    pub problem: Problem,
+    pub device: Device,
+    /// The caller's own, which has passed its check.
+    pub config: Option<Config>,
+    pub cutlass: bool,
+    /// Why TMA cannot load the inputs, and why it cannot store the output.
+    pub loads: Option<Obstacle>,
+    pub stores: Option<Obstacle>,
+    pub output: DType,
+    pub gelu: bool,
+    pub accumulate: bool,
+    /// If there is a SwiGLU, whether its units come in whole, aligned blocks.
+    pub swiglu: Option<bool>,
+}
+
+impl Request {
+    /// A product of aligned operands that overwrites a 16-bit output.
+    pub fn plain(problem: Problem, device: Device) -> Self {
+        Self {
+            problem,
+            device,
+            config: None,
+            cutlass: false,
+            loads: None,
+            stores: None,
+            output: DType::BF16,
+            gelu: false,
+            accumulate: false,
+            swiglu: None,
+        }
+    }
+
+    pub fn plan(&self) -> Plan {
+        let (kernel, obstacle) = self.kernel();
+        let is_fused = matches!(kernel, Choice::Hopper(_, Epilogue::Swiglu));
+        Plan { kernel, separate_swiglu: self.swiglu.is_some() && !is_fused, obstacle }
+    }
+
+    fn kernel(&self) -> (Choice, Option<Obstacle>) {
+        if self.cutlass {
+            return (Choice::Cutlass, None);
+        }
+        let config = self.config.unwrap_or_else(|| Config::choose(&self.problem, &self.device));
+        let obstacle = match config.backend {
+            Backend::Hopper => self.loads,
+            Backend::Portable if self.device.arch == Arch::HOPPER => Some(Obstacle::Requested),
+            Backend::Portable => Some(Obstacle::Arch(self.device.arch)),
+        };
+        if obstacle.is_some() {
+            return (Choice::Portable(Config { band: config.band, ..Config::PORTABLE }), obstacle);
+        }
+        let (epilogue, obstacle) = self.epilogue();
+        (Choice::Hopper(config, epilogue), obstacle)
+    }
+
+    fn epilogue(&self) -> (Epilogue, Option<Obstacle>) {
+        let needs_direct_store = [
+            (self.output.bits() != 16, Obstacle::WideOutput),
+            (self.gelu, Obstacle::Gelu),
+            (self.accumulate, Obstacle::Accumulate),
+        ];
+        let found = needs_direct_store.into_iter().find_map(|(applies, why)| applies.then_some(why));
+        if let Some(obstacle) = found.or(self.stores) {
+            return (Epilogue::DirectStore, Some(obstacle));
+        }
+        match self.swiglu {
+            None => (Epilogue::TmaStore, None),
+            // FP8 has one scale for both halves of a tile.
+            Some(_) if self.problem.dtype.bits() == 8 => (Epilogue::TmaStore, Some(Obstacle::Fp8Swiglu)),
+            Some(false) => (Epilogue::TmaStore, Some(Obstacle::PartialSwiglu)),
+            Some(true) => (Epilogue::Swiglu, None),
+        }
+    }
+}
+
+impl Plan {
+    /// For a call with no groups.
+    pub(crate) const NOTHING: Self = Self { kernel: Choice::Nothing, separate_swiglu: false, obstacle: None };
+
+    /// The plan for `problem` if its operands are aligned and it overwrites a 16-bit output. It needs no GPU.
+    pub fn of(problem: &Problem, device: &Device) -> Self {
+        Request::plain(*problem, *device).plan()
+    }
+
+    /// The kernel that runs, and its tiles. There is none where CUTLASS is selected, or there are no groups.
+    pub fn config(&self) -> Option<Config> {
+        match self.kernel {
+            Choice::Hopper(config, _) | Choice::Portable(config) => Some(config),
+            Choice::Nothing | Choice::Cutlass => None,
+        }
+    }
+
+    /// Whether the portable kernel stands in for the Hopper kernel, unasked and many times slower. The first such
+    /// launch for each reason logs a warning through `tracing`.
+    pub fn is_fallback(&self) -> bool {
+        use Obstacle::{Arch, Empty, Requested};
+        matches!(self.kernel, Choice::Portable(_))
+            && !matches!(self.obstacle, Some(Arch(_) | Requested | Empty(_)))
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kernel {
+            Choice::Nothing => write!(f, "no launch"),
+            Choice::Cutlass => write!(f, "CUTLASS"),
+            Choice::Portable(config) => write!(f, "{config}"),
+            Choice::Hopper(config, Epilogue::DirectStore) => write!(f, "{config}; direct store"),
+            Choice::Hopper(config, Epilogue::TmaStore) => write!(f, "{config}; TMA store"),
+            Choice::Hopper(config, Epilogue::Swiglu) => write!(f, "{config}; SwiGLU in the epilogue"),
+        }?;
+        if self.separate_swiglu {
+            write!(f, "; SwiGLU as a second kernel")?;
+        }
+        self.obstacle.map_or(Ok(()), |obstacle| write!(f, ", because {obstacle}"))
+    }
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Arch(arch) => write!(f, "the Hopper kernel needs sm_90a, and this is {arch}"),
+            Self::Requested => write!(f, "the config asks for it"),
+            Self::Empty(name) => write!(f, "{name} is empty"),
+            Self::Unaligned(name) => write!(f, "the rows of {name} do not start at multiples of 16 bytes"),
+            Self::PartialGather(name) => write!(f, "the gathered rows of {name} are no multiple of 16 bytes"),
+            Self::NoDescriptorFence => write!(f, "the Hopper kernel needs NVRTC 12.3 or later for lists"),
+            Self::DescriptorRefused(name) => write!(f, "the driver refused a TMA descriptor for {name}"),
+            Self::PartialChunks => write!(f, "the columns of out are no multiple of 8"),
+            Self::WideOutput => write!(f, "out is F32"),
+            Self::Gelu => write!(f, "gelu is on"),
+            Self::Accumulate => write!(f, "accumulate is on"),
+            Self::Fp8Swiglu => write!(f, "only 16-bit products fuse it"),
+            Self::PartialSwiglu => write!(f, "its units are no multiple of 64, or its rows are unaligned"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Pass;
+
+    fn request(dtype: DType) -> Request {
+        Request::plain(Problem::new(Pass::Forward, dtype, 64, 1 << 16, 4096, 4096), Device::H100)
+    }
+
+    #[test]
+    fn whatever_stops_the_loads_is_a_fallback_with_its_reason() {
+        use Obstacle::{DescriptorRefused, NoDescriptorFence, PartialGather, Unaligned};
+        for obstacle in [Unaligned("x"), PartialGather("dy"), NoDescriptorFence, DescriptorRefused("weights")]
+        {
+            let plan = Request { loads: Some(obstacle), swiglu: Some(true), ..request(DType::BF16) }.plan();
+            assert_eq!(plan.config().unwrap().backend, Backend::Portable);
+            assert!(plan.is_fallback() && plan.separate_swiglu, "{plan}");
+            assert!(plan.to_string().ends_with(&format!("because {obstacle}")), "{plan}");
+        }
+    }
+
+    #[test]
+    fn the_portable_kernel_is_no_fallback_where_nothing_is_lost() {
+        let (plain, mut ampere) = (request(DType::BF16), Device::H100);
+        ampere.arch = Arch::sm(80);
+        for request in [
+            Request { device: ampere, loads: Some(Obstacle::Unaligned("x")), ..plain },
+            Request { config: Some(Config::PORTABLE), ..plain },
+            Request { loads: Some(Obstacle::Empty("x")), ..plain },
+        ] {
+            let plan = request.plan();
+            assert!(matches!(plan.kernel, Choice::Portable(_)) && !plan.is_fallback(), "{plan}");
+        }
+    }
+
+    #[test]
+    fn each_epilogue_says_why_it_is_not_the_faster() {
+        let (bf16, fp8) = (request(DType::BF16), request(DType::E4M3));
+        let separate = "TMA store; SwiGLU as a second kernel, because";
+        for (request, wanted) in [
+            (Request { swiglu: Some(true), ..bf16 }, "SwiGLU in the epilogue"),
+            (Request { swiglu: Some(false), ..bf16 }, &format!("{separate} its units")),
+            (Request { swiglu: Some(true), ..fp8 }, &format!("{separate} only 16-bit")),
+            (Request { gelu: true, ..bf16 }, "direct store, because gelu"),
+            (Request { output: DType::F32, ..fp8 }, "direct store, because out is F32"),
+            (Request { stores: Some(Obstacle::PartialChunks), ..bf16 }, "direct store, because the columns"),
+        ] {
+            let plan = request.plan();
+            assert!(plan.to_string().contains(wanted) && !plan.is_fallback(), "{plan}");
+        }
+    }
+}

@@ -1,0 +1,124 @@
+// Epilogues take a tile from a consumer's accumulators to the output. Each consumer makes one, and for every tile:
+//
+//   prefetch(p, tile)     static; runs in the TMA warp after the tile's last load, a few k-blocks ahead of the consumers
+//   begin(p, tile)        before the mainloop, to start loads that the mainloop then hides
+//   take(accumulators)    after it. Every tile height has its own mainloop and accumulators, and a copy of this
+//   store(p, tile)        exists once, and does the rest. It takes the subtiles in the order of `subtile_of`
+//
+// A step that works on single elements of any output goes into `DirectStoreBuffer::store`. A fast one derives from
+// `TmaStoreEpilogue`: `stage` gives it a subtile as rounded rows in shared memory, to read back or to `store_subtile`.
+// It needs a value of `Epilogue` here and in `plan.rs`, and a place in `hopper_gemm.cu`.
+#pragma once
+#include "common/dispatch.cuh"
+#include "grouped-gemm/hopper/shared_storage.cuh"
+#include "grouped-gemm/hopper/tma_view.cuh"
+
+using Half = Either<is_same<OUT_TYPE, F16>, F16, BF16>;
+
+// For 16-bit results that overwrite. They are put into boxes, which TMA stores while the next tile is under way.
+class TmaStoreEpilogue {
+ public:
+  DEVICE TmaStoreEpilogue(SharedStorage& shared, u32 consumer) : shared(shared), consumer(consumer) {}
+
+  static DEVICE void prefetch(const Params&, const WorkTile&) {}
+  DEVICE void begin(const Params&, const WorkTile&) {}
+
+  template <u32 COUNT> DEVICE void take(const float (&accumulators)[COUNT]) {
+    UNROLL for (u32 i = 0; i < BLOCK_M / 4; ++i) {
+      pairs[i] = i < COUNT / 2 ? Half::encode({accumulators[2 * i], accumulators[2 * i + 1]}) : 0;
+    }
+  }
+
+  DEVICE void store(const Params& p, const WorkTile& tile) {
+    const OutView out(p.out, p.out_map, tile.problem);
+    UNROLL for (u32 index = 0; index < BLOCK_M / BOX_ROWS; ++index) {
+      if (index * BOX_ROWS >= tile.rows) break;
+      store_subtile(p, tile, out, stage(index, [&] { sync_named<WARPGROUP>(consumer); }), index);
+    }
+  }
+
+ protected:
+  using OutView = TmaView<OUT_STORAGE>;
+
+  // Puts a subtile into this consumer's next box, and returns which that is. `sync` joins all who read the box.
+  template <class Sync> DEVICE u32 stage(u32 index, Sync sync) {
+    const u32 slot = staged++ % EPILOGUE_STAGES, m = warp_line() + lane_id() / 8 % 2 * 8;
+    Box& box = shared.epilogue[consumer].boxes[slot];
+    if (threadIdx.x % WARPGROUP == 0) tma_store_wait<EPILOGUE_STAGES - 1>();
+    sync();
+    // Each instruction moves this warp's 16 lines of the M side by 16 of the N side.
+    UNROLL for (u32 run = 0; run < BOX_ROWS / 16; ++run) {
+      const u32 n = 16 * run + lane_id() / 16 * 8;
+      uint4& own = SWAP_AB ? box.chunk(n + lane_id() % 8, m / 8) : box.chunk(m + lane_id() % 8, n / 8);
+      stmatrix<SWAP_AB>(own, &pairs[SUBTILE_ACCUMULATORS / 2 * index + 4 * run]);
+    }
+    fence_async_shared();
+    sync();
+    return slot;
+  }
+
+  DEVICE void store_subtile(const Params& p, const WorkTile& tile, const OutView& out, u32 slot, u32 index) {
+    Box& box = shared.epilogue[consumer].boxes[slot];
+    const Subtile subtile = subtile_of(consumer, index, tile.rows);
+    const u32 top = tile.row + subtile.row, col = column_of(tile, subtile.col), thread = threadIdx.x % WARPGROUP;
+    if (subtile.row + BOX_ROWS <= tile.rows) {
+      if (thread == 0) tma_store(box, out.map, out.at(top, col));
+    } else if (const u32 chunk = thread % 8; col + 8 * chunk < tile.problem.n) {
+      // A whole box would overwrite the next tile or group.
+      const Matrix rows = p.out.matrix<OUT_STORAGE>(tile.problem);
+      NO_UNROLL for (u32 row = thread / 8; subtile.row + row < tile.rows; row += WARPGROUP / 8) {
+        reinterpret_cast<uint4*>(rows.row(top + row))[col / 8 + chunk] = box.chunk(row, chunk);
+      }
+    }
+    if (thread == 0) tma_store_commit();
+  }
+
+  SharedStorage& shared;
+  const u32 consumer;
+
+ private:
+  u32 staged = 0;
+  u32 pairs[BLOCK_M / 4];
+};
+
+// For everything else.
+class DirectStoreEpilogue {
+ public:
+  DEVICE DirectStoreEpilogue(SharedStorage& shared, u32 consumer)
+      : buffer(shared.epilogue[consumer].direct), consumer(consumer) {}
+
+  static DEVICE void prefetch(const Params&, const WorkTile&) {}
+  DEVICE void begin(const Params&, const WorkTile&) {}
+
+  template <u32 COUNT> DEVICE void take(const float (&accumulators)[COUNT]) {
+    // A plain copy would let ptxas share registers between mainloops, and then serialise them all.
+    UNROLL for (u32 i = 0; i < BLOCK_M / 2; ++i) values[i] = i < COUNT ? accumulators[i] + 0.0f : 0;
+  }
+
+  DEVICE void store(const Params& p, const WorkTile& tile) {
+    NO_UNROLL for (u32 done = 0; done < round_up(tile.rows, M_STEP); done += ROWS) {
+      with_constant<ROWS, BLOCK_M>(done + 1, [&](auto end) { stage<decltype(end)::VALUE - ROWS>(); });
+      sync_named<WARPGROUP>(consumer);
+      const Subtile subtile = subtile_of(consumer, done / BOX_ROWS, tile.rows);
+      const u32 top = subtile.row + done % BOX_ROWS;
+      buffer.store(p, tile.problem, tile.row + top, left_of(tile.rows, top, ROWS), tile.col + subtile.col);
+      sync_named<WARPGROUP>(consumer);
+    }
+  }
+
+ private:
+  static constexpr u32 ROWS = DirectStoreBuffer::ROWS;
+
+  // The upper or lower half of a subtile, after DONE rows of subtiles.
+  template <u32 DONE> DEVICE void stage() {
+    if constexpr (SWAP_AB) {
+      buffer.put_columns(values + DONE / 2, warp_line());
+    } else if (warp_line() / ROWS == DONE % BOX_ROWS / ROWS) {
+      buffer.put_rows(values + DONE / BOX_ROWS * SUBTILE_ACCUMULATORS, warp_line() % ROWS);
+    }
+  }
+
+  DirectStoreBuffer& buffer;
+  const u32 consumer;
+  float values[BLOCK_M / 2];
+};

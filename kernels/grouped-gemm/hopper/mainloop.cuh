@@ -1,0 +1,39 @@
+// The mainloop for 16-bit operands, which sums all of K in the tensor cores.
+#pragma once
+#include "common/dispatch.cuh"
+#include "grouped-gemm/hopper/stage_reader.cuh"
+
+class Mainloop16 {
+ public:
+  static constexpr bool OVERWRITES = true;
+
+  DEVICE Mainloop16(SharedStorage& shared, u32 consumer) : stages(shared), consumer(consumer) {}
+
+  // One k-block is always in flight while the one before it is released.
+  template <u32 COUNT> DEVICE void multiply(const WorkTile& tile, float (&accumulators)[COUNT]) {
+    const Subtile first = subtile_of(consumer, 0, 2 * COUNT);
+    stages.wait();
+    if constexpr (A::K_MAJOR) {
+      stages.issue<false>(accumulators, first);
+    } else {
+      // Instructions that would meet only leading zeros are left out.
+      with_constant<1, WGMMAS_PER_BOX>(leading_zeros(tile) / 16 + 1, [&](auto n) {
+        stages.issue<false, decltype(n)::VALUE - 1>(accumulators, first);
+      });
+    }
+    NO_UNROLL for (u32 i = 1; i < k_blocks_of(tile); ++i) {
+      const u32 before = stages.advance();
+      stages.wait();
+      stages.issue<true>(accumulators, first);
+      wgmma_wait<1>();
+      stages.release(before);
+    }
+    wgmma_wait<0>();
+    fence_operands(accumulators);
+    stages.release(stages.advance());
+  }
+
+ private:
+  StageReader stages;
+  const u32 consumer;
+};

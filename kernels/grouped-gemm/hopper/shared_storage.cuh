@@ -1,0 +1,53 @@
+// The shared memory through which the warps talk. `Config::shared_bytes` adds up the same on the host.
+#pragma once
+#include "grouped-gemm/direct_store.cuh"
+#include "grouped-gemm/hopper/tile.cuh"
+
+constexpr bool GATHERS = A::GATHERED || B::GATHERED;
+// The warps that load what TMA cannot: scales, or gathered tokens.
+constexpr u32 LOADER_WARPS = PROMOTES || GATHERS ? 2 : 0;
+static_assert(STAGES >= 2 && !(PROMOTES && GATHERS));
+
+// One k-block of both operands.
+struct Stage {
+  Box b[BLOCK_N / BOX_ROWS];
+  Box a[BLOCK_M / BOX_ROWS];
+};
+
+// The scales of one k-block. Where a single scale covers all of B, it is multiplied into `a` already.
+struct alignas(16) ScaleStage {
+  float a[BLOCK_M];
+  float b[B::LINE_SCALES ? BLOCK_N : 4];
+
+  // On the N side, the four of every 16 lines that one thread has are kept together.
+  template <bool ON_M> static DEVICE u32 place_of(u32 line) {
+    return ON_M ? line : line / 16 * 16 + line % 8 / 2 * 4 + line / 8 % 2 * 2 + line % 2;
+  }
+};
+
+// Scales have a pipeline of their own, since the highest tiles leave no room for one set in every stage.
+constexpr u32 SCALE_STAGES = 512 / BLOCK_M;
+
+// Where a consumer's results wait to be stored.
+union EpilogueStorage {
+  Box boxes[EPILOGUE_STAGES];
+  DirectStoreBuffer direct;
+};
+
+struct SharedStorage {
+  Stage stages[STAGES];
+  EpilogueStorage epilogue[CONSUMERS];
+  ScaleStage scales[PROMOTES ? SCALE_STAGES : 1];
+  Pipeline<STAGES> stage_pipeline;
+  Pipeline<SCALE_STAGES> scale_pipeline;
+  Pipeline<2> tile_pipeline;
+  WorkTile tiles[2];
+
+  DEVICE void init() {
+    stage_pipeline.init(1 + (GATHERS ? LOADER_WARPS * WARP : 0), CLUSTER * CONSUMER_WARPS);
+    if (PROMOTES) scale_pipeline.init(1, CONSUMER_WARPS);
+    tile_pipeline.init(1, 1 + LOADER_WARPS + CONSUMER_WARPS);
+    Barrier::publish();
+  }
+};
+static_assert(sizeof(SharedStorage) <= SHARED_BYTES);

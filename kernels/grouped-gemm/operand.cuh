@@ -1,0 +1,109 @@
+// Every pass is one product for each group, D[M, N] = A[M, K] B[N, K]^T:
+//
+//             A        B        K
+//   forward   x        w        the weights' columns
+//   dgrad     dy       w^T      the weights' rows
+//   wgrad     dy^T     x^T      the group's tokens
+//
+// A line of an operand is one of its M or N vectors. An operand is K-major if they lie along memory, and
+// MN-major if across it.
+#pragma once
+#include "common/groups.cuh"
+#include "common/hopper.cuh"
+#include "common/scales.cuh"
+
+enum class Pass { Forward, Dgrad, Wgrad };
+
+// How the groups' matrices are kept.
+enum class Storage {
+  Packed,    // as row ranges of one buffer
+  Padded,    // as column ranges of one buffer, which start at multiples of 128
+  Stacked,   // all of one shape, a fixed distance apart
+  Listed,    // each on its own
+  Gathered,  // as if Packed, but each row has an index into the buffer
+};
+
+// What is known of an operand at compile time. LINES is whether each line may have scales of its own.
+template <class T, Storage KEPT, bool STORED_K_MAJOR, bool LINES> struct OperandTraits {
+  using Type = T;
+  static constexpr Storage STORAGE = KEPT;
+  static constexpr bool GATHERED = KEPT == Storage::Gathered, LISTED = KEPT == Storage::Listed;
+  // Tensor cores take 8-bit types only K-major, so the cast writes them that way for every pass.
+  static constexpr bool K_MAJOR = STORED_K_MAJOR || T::BITS == 8;
+  static constexpr bool SCALED = T::BITS == 8, LINE_SCALES = SCALED && LINES;
+};
+
+using A = OperandTraits<A_TYPE, A_STORAGE, PASS != Pass::Wgrad, true>;
+using B = OperandTraits<B_TYPE, B_STORAGE, PASS == Pass::Forward, B_LINE_SCALES>;
+
+// Whether each 128 of K is summed apart, then scaled and added in F32.
+constexpr bool PROMOTES = A::SCALED || B::SCALED;
+
+// The extents of one group's product.
+struct Problem {
+  u32 group;
+  u32 m, n, k;
+  u32 start, padded_start;  // of its tokens, in Packed and in Padded storage
+};
+
+// The F32 scales of one group's operand, whatever their scheme. A k-block is 128 of K.
+struct ScaleView {
+  const float* first;
+  u32 line_shift, line_stride, k_block_stride;
+
+  // A stride above 1 goes with one scale for 128 x 128 codes, so this cannot overflow.
+  DEVICE u32 offset_of(u32 line) const { return (line >> line_shift) * line_stride; }
+
+  DEVICE float at(u32 line, u32 k_block) const {
+    return first ? first[offset_of(line) + u64(k_block) * k_block_stride] : 1;
+  }
+};
+
+// An input or output of all groups, as the host describes it.
+struct Operand {
+  Side side;              // the whole buffer; where Stacked, the first matrix and all the scales
+  u64 slab;               // bytes from one Stacked matrix to the next
+  const u8* list;         // the Listed matrices, each followed by its scales if it has any; or the indices
+  const TensorMap* maps;  // the descriptors of the Listed matrices
+  u32 list_stride, maps_stride;
+  Scaling scaling;
+  Axis axis;  // the direction in which it was quantized
+
+  DEVICE const Side& listed(u32 group) const { return *reinterpret_cast<const Side*>(list + u64(group) * list_stride); }
+
+  // Where a Gathered row lies in the buffer. An index outside it is a fault, and stands for zeros.
+  DEVICE u32 index(u32 row) const { return reinterpret_cast<const u32*>(list)[row]; }
+  DEVICE u32 checked(const Groups& groups, u32 index) const {
+    if (index >= side.data.rows) groups.raise_fault();
+    return index < side.data.rows ? index : NONE;
+  }
+
+  // A group's matrix. Only its address and pitch are meant; the problem has its extents.
+  template <Storage STORAGE> DEVICE Matrix matrix(const Problem& problem) const {
+    if constexpr (STORAGE == Storage::Listed) return listed(problem.group).data;
+    if constexpr (STORAGE == Storage::Gathered) return side.data;
+    Matrix matrix = side.data;
+    matrix.data += STORAGE == Storage::Packed   ? problem.start * matrix.pitch
+                   : STORAGE == Storage::Padded ? problem.padded_start
+                                                : problem.group * slab;
+    return matrix;
+  }
+
+  // `lines` is how many of them the group's operand has.
+  template <Storage STORAGE> DEVICE ScaleView scales(const Problem& problem, u32 lines) const {
+    const Scales& all = STORAGE == Storage::Listed ? listed(problem.group).scales : side.scales;
+    const float* first = static_cast<const float*>(all.data);
+    if (scaling == Scaling::PerTensor)
+      return {first && STORAGE != Storage::Listed ? first + problem.group : first, 0, 0, 0};
+
+    const bool tiled = scaling == Scaling::Block128x128;
+    u32 line = 0, k_block = 0;
+    if (STORAGE == Storage::Packed) line = tiled ? problem.padded_start / 128 : problem.start;
+    if (STORAGE == Storage::Padded) k_block = problem.padded_start / 128;
+    if (STORAGE == Storage::Stacked && axis == ROWS) line = problem.group * (tiled ? ceil_div(lines, 128) : lines);
+    if (STORAGE == Storage::Stacked && axis == COLUMNS) k_block = problem.group * ceil_div(problem.k, 128);
+    const u32 line_stride = tiled ? all.padded_blocks : 1, k_block_stride = tiled ? 1 : all.padded_lines;
+    return {first + u64(line) * line_stride + u64(k_block) * k_block_stride, tiled ? 7u : 0u, line_stride,
+            k_block_stride};
+  }
+};
