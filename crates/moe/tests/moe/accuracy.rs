@@ -77,15 +77,19 @@ mod gpu {
     /// The FP8 product of two lines of 128 values, which are all the same but the first.
     fn fp8_product(first: f32, rest: [f32; 2], config: Option<Config>) -> Result<f32> {
         let (stream, shape) = (gpu(), Shape::new(DType::BF16, 128, 128));
-        let operand = |layout, rest| {
+        let groups = Groups::from_sizes(&stream, &[shape.rows])?;
+        let operand = |layout: Layout, rest| {
             let values = HostTensor::from_fn(shape, |_, col| if col == 0 { first } else { rest });
             let mut codes = Quantized::zeros(&stream, layout, &[Direction::Rowwise])?;
-            Cast::new(DeviceTensor::upload(&stream, &values)?.view()).run(&stream, codes.view_mut())?;
+            let values = DeviceTensor::upload(&stream, &values)?;
+            let (cast, is_routed) = (Cast::new(values.view()), layout.grouping() == Grouping::Routed(1));
+            if is_routed { cast.groups(&groups) } else { cast }.run(&stream, codes.view_mut())?;
             Result::<_>::Ok(codes)
         };
-        let x = operand(Layout::new(Shape { dtype: DType::E4M3, ..shape }, Scaling::Block1x128)?, rest[0])?;
+        let routed =
+            Layout::grouped(Shape { dtype: DType::E4M3, ..shape }, Scaling::Block1x128, Grouping::Routed(1))?;
+        let x = operand(routed, rest[0])?;
         let weights = operand(weights_layout(shape, 1)?, rest[1])?;
-        let groups = Groups::from_sizes(&stream, &[shape.rows])?;
         let mut y = DeviceTensor::zeros(&stream, Shape { dtype: DType::F32, ..shape })?;
         let mut product = GroupedGemm::forward(x.view(), weights.view()).groups(&groups);
         if let Some(config) = config {
