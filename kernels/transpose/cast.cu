@@ -16,6 +16,14 @@ struct Job {
   u32 rank, peers;
 };
 
+// A gather with more rows than its input reads each of them again, from tiles that lie far apart. So it goes down one
+// column of tiles at a time, whose part of the input stays in L2.
+DEVICE TileIndex tile_index(const Params& p, u32 number, u32 tiles) {
+  if (SOURCE != Source::Gathered || p.tiling.groups.rows <= p.x.rows) return p.tiling.index(number);
+  const u32 row_tiles = tiles / p.tiling.col_tiles;
+  return {number % row_tiles, number / row_tiles};
+}
+
 DEVICE Job find_job(const Params& p) {
   // An amax pass runs backwards, so the cast after it starts on what is still in L2.
   const u32 block = ROWWISE || COLUMNWISE ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
@@ -31,7 +39,7 @@ DEVICE Job find_job(const Params& p) {
     const u32 rank = block - tensor.first_unit;
     return {tiling.locate<false>(tiling.index(rank)), x, p.out_list[tensor.index], tensor.index, rank, tensor.units};
   } else {
-    TileIndex index = p.tiling.index(block);
+    TileIndex index = tile_index(p, block, gridDim.x);
     if (FUSION == Fusion::GatedBackward) index.col = pair_halves(index.col, p.tiling.col_tiles);
     const Tile tile = p.tiling.locate<SOURCE != Source::Equal>(index);
     return {tile, p.x, p.out, tile.group, block, gridDim.x};

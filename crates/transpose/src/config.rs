@@ -191,7 +191,7 @@ impl Kernel for Config {
             (DType::BF16, DType::E4M3, true, false) | (DType::BF16, DType::E4M3, false, true) => {
                 let feeds_gemm = matches!(self.scaling, Scaling::Block1x128 | Scaling::Block128x128);
                 let is_plain = self.fusion == Fusion::None && !self.dbias && self.aligned;
-                feeds_gemm && is_plain && matches!(self.source, Source::Equal | Source::Routed)
+                feeds_gemm && is_plain && self.source != Source::List
             }
             // The amax pass of a cast with current scaling.
             (DType::BF16, DType::E4M3, false, false) => {
