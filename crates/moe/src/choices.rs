@@ -4,16 +4,16 @@ use bytemuck::{Pod, Zeroable};
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{Block, Call, Coverage, Kernel, Matrix, Program};
-use fusewire_core::{DType, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, mirror, variants};
+use fusewire_core::{DType, Result, Shaped, Tensor, TensorMut, constants, embed, mirror, variants};
 
-use crate::Routing;
+use crate::{Routing, checks};
 
 const THREADS: u32 = 256;
 
 /// Copies each token of `x` to its rows of `out`. Both are F32, F16 or BF16, and the spare rows are not written.
 pub fn dispatch(stream: &CudaStream, x: Tensor<'_>, routing: &Routing, out: TensorMut<'_>) -> Result<()> {
     let (shape, mut call) = (x.shape(), Call::new(stream)?);
-    out.shape().must_be("out", check_tokens(shape, routing.tokens(), routing.top_k())?)?;
+    checks::dispatch(shape, out.shape(), routing.tokens(), routing.top_k())?;
     let matrices = [call.read("x", x)?, call.write("out", out)?];
     // SAFETY: the two have the routing's rows and the same columns.
     unsafe { launch(call, routing, shape.dtype, matrices, Way::Dispatch) }
@@ -44,25 +44,14 @@ impl<'a> Combine<'a> {
     /// Enqueues it. `out` has a row for each token, and the type and columns of `y`.
     pub fn run(self, stream: &CudaStream, out: TensorMut<'_>) -> Result<()> {
         let (Self { routing, y, gated }, mut call) = (self, Call::new(stream)?);
-        out.shape().must_be("out", check_rows(y.shape(), routing.tokens(), routing.top_k())?)?;
+        let wanted = checks::rows(y.shape(), routing.tokens(), routing.top_k())?;
+        checks::shape("out", out.shape(), wanted, "like y, with a row for each token")?;
         let matrices = [call.write("out", out)?, call.read("y", y)?];
         // SAFETY: the two have the routing's rows and the same columns.
         unsafe {
             launch(call, routing, y.shape().dtype, matrices, if gated { Way::GatedSum } else { Way::Sum })
         }
     }
-}
-
-/// Returns the shape of their routed rows.
-pub(crate) fn check_tokens(x: Shape, tokens: usize, top_k: usize) -> Result<Shape> {
-    x.must_hold("x", DType::WIDE)?;
-    x.must_be("x", Shape { rows: tokens, ..x }).map(|()| Shape { rows: tokens * top_k, ..x })
-}
-
-/// Returns the shape of their tokens.
-pub(crate) fn check_rows(y: Shape, tokens: usize, top_k: usize) -> Result<Shape> {
-    y.must_hold("y", DType::WIDE)?;
-    y.must_be("y", Shape { rows: tokens * top_k, ..y }).map(|()| Shape { rows: tokens, ..y })
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

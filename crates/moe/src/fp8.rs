@@ -20,6 +20,11 @@ pub fn quantize_weights(
     cast(weights).run(stream, out)
 }
 
+/// The layout of the codes of routed rows.
+pub(crate) fn routed_layout(shape: Shape, experts: usize) -> Result<Layout> {
+    Layout::grouped(Shape { dtype: DType::E4M3, ..shape }, Scaling::Block1x128, Grouping::Routed(experts))
+}
+
 /// Every cast of the layer. An overflow must reach the results, where a training loop looks for it.
 pub(crate) fn cast(x: Tensor<'_>) -> Cast<'_> {
     Cast::new(x).propagate_infinity(true)

@@ -3,9 +3,10 @@
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::kernel::{Block, Call, Kernel, Matrix, Program};
-use fusewire_core::{BufferMut, DType, Result, Shape, Shaped, Tensor, embed, mirror};
+use fusewire_core::{DType, Result, Shape, Shaped, Tensor, TensorMut, embed, mirror};
 
-use crate::Routing;
+use crate::gates::{self, Gates};
+use crate::{Routing, checks};
 
 const THREADS: u32 = 256;
 
@@ -14,32 +15,29 @@ pub(crate) fn gate_grads(
     stream: &CudaStream,
     routing: &Routing,
     parts: Tensor<'_>,
-    out: BufferMut<'_, f32>,
+    out: TensorMut<'_>,
 ) -> Result<()> {
     let (pairs, mut call) = (routing.choice_rows().len(), Call::new(stream)?);
     parts.shape().must_be("parts", Shape::new(DType::F32, pairs, parts.shape().cols))?;
+    checks::gates("dgates", out.shape(), routing.tokens(), routing.top_k())?;
     let params = Params {
         parts: call.read("parts", parts)?,
+        out: Gates::new(out.shape().dtype, call.write("dgates", out)?),
         rows: call.read_buffer("routing", routing.choice_rows().into(), pairs)?,
-        out: call.write_buffer("dgates", out, pairs)?,
-        pairs: pairs as u32,
-        unused: 0,
     };
     // SAFETY: only the sort writes a routing's rows, and it keeps them inside `parts` or at -1.
-    unsafe { call.launch(call.load(GateGrads)?, params.pairs.div_ceil(THREADS).into(), &params) }
+    unsafe { call.launch(call.load(GateGrads)?, (pairs as u64).div_ceil(THREADS.into()), &params) }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Params {
     parts: Matrix,
+    out: Gates,
     rows: u64,
-    out: u64,
-    pairs: u32,
-    unused: u32,
 }
 
-mirror!(Params { parts, rows, out, pairs, unused });
+mirror!(Params { parts, out, rows });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct GateGrads;
@@ -48,7 +46,7 @@ impl Kernel for GateGrads {
     type Params = Params;
 
     fn program() -> &'static Program<Self> {
-        static PROGRAM: Program<GateGrads> = Program::new(embed!("moe" / "gate_grads.cu"), &[]);
+        static PROGRAM: Program<GateGrads> = Program::new(embed!("moe" / "gate_grads.cu"), &[gates::HEADER]);
         &PROGRAM
     }
 

@@ -5,18 +5,19 @@
 
 use std::sync::Arc;
 
+use fusewire_core::Direction::{Columnwise, Rowwise};
 use fusewire_core::cudarc::driver::{CudaSlice, CudaStream};
-use fusewire_core::kernel::Call;
 use fusewire_core::{
-    Buffer, BufferMut, DType, Device, Error, Result, Rule, Shape, Shaped, Tensor, TensorMut, View, ViewMut,
-    ensure, warm_up,
+    Buffer, BufferMut, DType, Device, Direction, Error, Result, Rule, Shape, Shaped, Tensor, TensorMut, View,
+    ViewMut, ensure, warm_up,
 };
 use fusewire_grouped_gemm::{Config, GroupedGemm, Operand, Pass, Problem, Swiglu};
 
+use crate::buffers::{Buffers, Saved};
 use crate::gate_grads::gate_grads;
-use crate::gradients::Up;
-use crate::memory::{Backward, Codes, Extents, Forward, Memory, Saved};
-use crate::{Combine, Gradients, Routing, dispatch, fp8};
+use crate::memory::Activation::{self, *};
+use crate::memory::{Extents, Home, Memory, Sizes};
+use crate::{Combine, Gradients, Routing, checks, dispatch, dispatch_codes, fp8};
 
 /// SwiGLU experts under a routing. It only borrows, so make one for each step.
 ///
@@ -24,15 +25,16 @@ use crate::{Combine, Gradients, Routing, dispatch, fp8};
 /// `[experts * hidden, inner]`. Both are BF16 or both F16, and the tokens are of that type. Or both are
 /// [FP8](crate::quantize_weights); the tokens are then BF16, and are cast to E4M3 in 1x128 blocks before each product.
 ///
-/// The passes use two buffers of bytes, which start at multiples of 16. `saved` carries activations from the forward pass to the backward pass. The
-/// workspace carries nothing, so the layers of a model can share one.
+/// The passes use two buffers of bytes, which start at multiples of 16. `saved` carries activations from the forward
+/// pass to the backward pass. The workspace carries nothing, so the layers of a model can share one.
 #[derive(Clone, Copy, Debug)]
 pub struct Layer<'a> {
     routing: &'a Routing,
     up: Operand<'a>,
     down: Operand<'a>,
     extents: Extents,
-    memory: Memory,
+    sizes: Sizes,
+    frozen: bool,
 }
 
 impl<'a> Layer<'a> {
@@ -44,7 +46,7 @@ impl<'a> Layer<'a> {
     ) -> Result<Self> {
         let (up, down, experts) = (up.into(), down.into(), routing.groups().count());
         let (up_shape, down_shape) = (stack_shape("up", &up)?, stack_shape("down", &down)?);
-        let (hidden, inner) = check_stacks(up_shape, down_shape, experts)?;
+        let (hidden, inner) = checks::stacks(up_shape, down_shape, experts)?;
         for (name, stack, shape) in [("up", &up, up_shape), ("down", &down, down_shape)] {
             match stack {
                 Operand::Quantized(codes) => fp8::check_weights(name, codes.layout(), experts)?,
@@ -54,17 +56,24 @@ impl<'a> Layer<'a> {
         let fp8 = matches!(up, Operand::Quantized(_));
         let dtype = if fp8 { DType::BF16 } else { up_shape.dtype };
         let extents = Extents { rows: routing.choice_rows().len(), experts, hidden, inner, dtype, fp8 };
-        Ok(Self { routing, up, down, extents, memory: Memory::new(&extents)? })
+        Ok(Self { routing, up, down, extents, sizes: Sizes::new(&extents)?, frozen: false })
+    }
+
+    /// Says that the experts are not trained. The forward pass then saves nothing for a wgrad, so both buffers can be
+    /// shorter, and the backward pass refuses `dup` and `ddown`. Both passes of a step must have the same setting.
+    #[must_use]
+    pub fn frozen(self, on: bool) -> Self {
+        Self { frozen: on, ..self }
     }
 
     /// The bytes of `saved`.
     pub fn saved_len(&self) -> usize {
-        self.memory.saved_len
+        self.memory().len(Home::Saved)
     }
 
     /// The bytes of the workspace.
     pub fn workspace_len(&self) -> usize {
-        self.memory.workspace_len
+        self.memory().len(Home::Workspace)
     }
 
     /// Allocates [`saved_len`](Self::saved_len) bytes.
@@ -87,19 +96,23 @@ impl<'a> Layer<'a> {
         workspace: impl Into<BufferMut<'b, u8>>,
     ) -> Result<()> {
         self.check_tokens([("x", x.shape()), ("y", y.shape())])?;
-        let mut call = Call::new(stream)?;
-        let Forward { mut x_codes, mut product, mut units, mut unit_codes, mut y_rows } =
-            self.memory.forward(&mut call, saved.into(), workspace.into())?;
+        check_direction("up", &self.up, Rowwise)?;
+        check_direction("down", &self.down, Rowwise)?;
+        let buffers = self.bind(stream, Saved::Written(saved.into()), workspace.into())?;
         let (groups, gates) = (self.routing.groups(), self.routing.row_gates());
 
         all_or_nothing(|| {
-            let x = self.routed(stream, x, &mut x_codes, &mut y_rows)?;
-            let swiglu = Swiglu::forward(product.view_mut()).row_scales(gates);
-            GroupedGemm::forward(x, self.up).groups(groups).swiglu(swiglu).run(stream, units.view_mut())?;
+            let x = self.routed(stream, x, &buffers, X, &[Rowwise])?;
+            let swiglu = Swiglu::forward(buffers.write(Product)?).row_scales(gates);
+            GroupedGemm::forward(x, self.up)
+                .groups(groups)
+                .swiglu(swiglu)
+                .run(stream, buffers.write(Units)?)?;
 
-            let units = self.quantized(stream, units.view(), &mut unit_codes)?;
-            GroupedGemm::forward(units, self.down).groups(groups).run(stream, y_rows.view_mut())?;
-            Combine::new(y_rows.view(), self.routing).gated(false).run(stream, y.view_mut())
+            let directions = directions(true, !self.frozen);
+            let units = self.quantized(stream, buffers.read(Units)?, &buffers, Units, directions)?;
+            GroupedGemm::forward(units, self.down).groups(groups).run(stream, buffers.write(Y)?)?;
+            Combine::new(buffers.read(Y)?, self.routing).gated(false).run(stream, y.view_mut())
         })
     }
 
@@ -114,45 +127,47 @@ impl<'a> Layer<'a> {
         saved: impl Into<Buffer<'b, u8>>,
         workspace: impl Into<BufferMut<'b, u8>>,
     ) -> Result<()> {
-        let Gradients { mut dx, mut dgates, up, mut ddown, accumulate } = gradients;
-        self.check_tokens([("x", x.shape()), ("dy", dy.shape()), ("dx", dx.shape())])?;
-        self.check_gradient("ddown", ddown.shape(), &self.down)?;
-        let mut call = Call::new(stream)?;
-        let (Saved { x_codes, product, units }, written) =
-            self.memory.backward(&mut call, saved.into(), workspace.into())?;
-        let Backward { mut dy_codes, dproduct, mut dproduct_codes, mut dgate_parts, mut dx_rows } = written;
-        let (mut dproduct, mut dup) = match up {
-            Up::Weights(dup) => {
-                self.check_gradient("dup", dup.shape(), &self.up).map(|()| (dproduct, Some(dup)))?
-            }
-            Up::Product(given) => {
-                given.shape().must_be("dproduct", dproduct.shape()).map(|()| (given, None))?
-            }
+        let runs_down_dgrad = gradients.need_down_dgrad();
+        self.check_tokens([("x", x.shape()), ("dy", dy.shape())])?;
+        self.check_gradients(&gradients)?;
+        let Gradients { mut dx, dgates, dproduct, mut dup, mut ddown, accumulate } = gradients;
+        let mut dgates = dgates.map(|dgates| dgates.into_tensor(self.routing)).transpose()?;
+        let buffers = self.bind(stream, Saved::Read(saved.into()), workspace.into())?;
+        let mut dproduct = dproduct.map_or_else(|| buffers.write(Dproduct), Ok)?;
+        let groups = self.routing.groups();
+        let wgrad = |dy: Operand<'_>, x: Operand<'_>, out: &mut TensorMut<'_>| {
+            GroupedGemm::wgrad(dy, x).groups(groups).accumulate(accumulate).run(stream, out.view_mut())
         };
-        let (groups, gates) = (self.routing.groups(), self.routing.row_gates());
-        let wgrad = |dy: Operand<'_>, x: Operand<'_>, out: TensorMut<'_>| {
-            GroupedGemm::wgrad(dy, x).groups(groups).accumulate(accumulate).run(stream, out)
-        };
+        if !runs_down_dgrad && ddown.is_none() {
+            return Ok(());
+        }
 
         all_or_nothing(|| {
-            let dy = self.routed(stream, dy, &mut dy_codes, &mut dx_rows)?;
-            let swiglu = Swiglu::backward(product).row_scales(gates).row_scale_grads(dgate_parts.view_mut());
-            GroupedGemm::dgrad(dy, self.down)
-                .groups(groups)
-                .swiglu(swiglu)
-                .run(stream, dproduct.view_mut())?;
-            gate_grads(stream, self.routing, dgate_parts.view(), dgates.view_mut())?;
-            wgrad(dy, units, ddown.view_mut())?;
+            let dy = self.routed(stream, dy, &buffers, Dy, directions(runs_down_dgrad, ddown.is_some()))?;
+            if let Some(ddown) = &mut ddown {
+                wgrad(dy, buffers.operand(Units, &[Columnwise])?, ddown)?;
+            }
+            if runs_down_dgrad {
+                self.down_dgrad(stream, dy, &buffers, &mut dproduct, dgates.as_mut())?;
+            }
+            if dx.is_none() && dup.is_none() {
+                return Ok(());
+            }
 
-            let dproduct = self.quantized(stream, dproduct.view(), &mut dproduct_codes)?;
-            GroupedGemm::dgrad(dproduct, self.up).groups(groups).run(stream, dx_rows.view_mut())?;
-            Combine::new(dx_rows.view(), self.routing).gated(false).run(stream, dx.view_mut())?;
-            let x = x_codes.unwrap_or_else(|| Operand::gather(x, self.routing.row_tokens()));
-            dup.as_mut().map_or(Ok(()), |dup| wgrad(dproduct, x, dup.view_mut()))
+            let directions = directions(dx.is_some(), dup.is_some());
+            let dproduct = self.quantized(stream, dproduct.view(), &buffers, Dproduct, directions)?;
+            if let Some(dup) = &mut dup {
+                wgrad(dproduct, self.x_for_wgrad(stream, x, &buffers)?, dup)?;
+            }
+            if let Some(dx) = &mut dx {
+                GroupedGemm::dgrad(dproduct, self.up).groups(groups).run(stream, buffers.write(Dx)?)?;
+                Combine::new(buffers.read(Dx)?, self.routing).gated(false).run(stream, dx.view_mut())?;
+            }
+            Ok(())
         })
     }
 
-    /// The product that [`Gradients::deferring_up`] left, to be run into `dup`. It is in 16 bits, for an FP8 layer too.
+    /// The product that makes `dup` of [`Gradients::dproduct`]. It is in 16 bits, for an FP8 layer too.
     pub fn up_wgrad<'t>(&self, x: Tensor<'t>, dproduct: Tensor<'t>) -> GroupedGemm<'t, 'static>
     where
         'a: 't,
@@ -161,29 +176,96 @@ impl<'a> Layer<'a> {
             .groups(self.routing.groups())
     }
 
-    fn check_gradient(&self, name: &'static str, gradient: Shape, weights: &Operand<'_>) -> Result<()> {
-        gradient.must_hold(name, &[self.extents.dtype, DType::F32])?;
-        gradient.must_be(name, Shape { dtype: gradient.dtype, ..stack_shape(name, weights)? })
+    fn memory(&self) -> Memory {
+        self.sizes.place(self.frozen)
     }
 
-    fn check_tokens<const N: usize>(&self, tensors: [(&'static str, Shape); N]) -> Result<()> {
+    fn bind<'b>(
+        &self,
+        stream: &'b CudaStream,
+        saved: Saved<'b>,
+        workspace: BufferMut<'b, u8>,
+    ) -> Result<Buffers<'b>> {
+        Buffers::bind(stream, self.extents, self.memory(), saved, workspace)
+    }
+
+    fn check_tokens(&self, tensors: impl IntoIterator<Item = (&'static str, Shape)>) -> Result<()> {
         let wanted = Shape::new(self.extents.dtype, self.routing.tokens(), self.extents.hidden);
-        tensors.into_iter().try_for_each(|(name, shape)| shape.must_be(name, wanted))
+        let meaning = "the routing's tokens by the weights' hidden size";
+        tensors.into_iter().try_for_each(|(name, shape)| checks::shape(name, shape, wanted, meaning))
     }
 
-    /// The routed rows of `tokens`, as the first input of a product. FP8 gathers them in the cast. In 16 bits the
-    /// product does, unless its blocks would share those loads: that saves more than a copy to `spare` costs.
+    fn check_gradients(&self, gradients: &Gradients<'_>) -> Result<()> {
+        let Gradients { dx, dproduct, dup, ddown, .. } = gradients;
+        if let Some(dx) = dx {
+            self.check_tokens([("dx", dx.shape())])?;
+            check_direction("up", &self.up, Columnwise)?;
+        }
+        if gradients.need_down_dgrad() {
+            check_direction("down", &self.down, Columnwise)?;
+        }
+        if let Some(dproduct) = dproduct {
+            let meaning = "the routing's choices by twice the weights' inner size";
+            checks::shape("dproduct", dproduct.shape(), self.extents.shape(Dproduct), meaning)?;
+        }
+        for (name, gradient, stack, weights) in
+            [("dup", dup, "up", &self.up), ("ddown", ddown, "down", &self.down)]
+        {
+            let Some(got) = gradient.as_ref().map(Shaped::shape) else { continue };
+            ensure!(!self.frozen, Value, name, "is asked for, but the layer is frozen");
+            let dtype = if got.dtype == DType::F32 { DType::F32 } else { self.extents.dtype };
+            let meaning = format_args!("like {stack}, in the tokens' type or F32");
+            checks::shape(name, got, Shape { dtype, ..stack_shape(stack, weights)? }, meaning)?;
+        }
+        Ok(())
+    }
+
+    /// From `dy` through `down` and the SwiGLU.
+    fn down_dgrad(
+        &self,
+        stream: &CudaStream,
+        dy: Operand<'_>,
+        buffers: &Buffers<'_>,
+        dproduct: &mut TensorMut<'_>,
+        dgates: Option<&mut TensorMut<'_>>,
+    ) -> Result<()> {
+        let mut swiglu = Swiglu::backward(buffers.read(Product)?).row_scales(self.routing.row_gates());
+        if dgates.is_some() {
+            swiglu = swiglu.row_scale_grads(buffers.write(DgateParts)?);
+        }
+        let dgrad = GroupedGemm::dgrad(dy, self.down).groups(self.routing.groups());
+        dgrad.swiglu(swiglu).run(stream, dproduct.view_mut())?;
+        dgates
+            .map_or(Ok(()), |out| gate_grads(stream, self.routing, buffers.read(DgateParts)?, out.view_mut()))
+    }
+
+    /// The routed rows of `x`, as the second input of a wgrad, which gathers them itself if they have 16 bits.
+    fn x_for_wgrad<'t>(
+        &'t self,
+        stream: &CudaStream,
+        x: Tensor<'t>,
+        buffers: &'t Buffers<'_>,
+    ) -> Result<Operand<'t>> {
+        if self.extents.fp8 {
+            return self.routed(stream, x, buffers, X, &[Columnwise]);
+        }
+        Ok(Operand::gather(x, self.routing.row_tokens()))
+    }
+
+    /// The routed rows of `tokens`, as the first input of a product. FP8 routes them in the cast. In 16 bits the
+    /// product gathers, unless its blocks would share those loads: that saves more than a copy to `activation` costs.
     fn routed<'t>(
         &'t self,
         stream: &CudaStream,
         tokens: Tensor<'t>,
-        codes: &'t mut Codes<'_>,
-        spare: &'t mut TensorMut<'_>,
+        buffers: &'t Buffers<'_>,
+        activation: Activation,
+        directions: &[Direction],
     ) -> Result<Operand<'t>> {
         let (groups, rows) = (self.routing.groups(), self.routing.row_tokens());
-        if let Some(codes) = codes {
-            let cast = fp8::cast(tokens).groups(groups).gather(rows);
-            return cast.run(stream, codes.view_mut()).map(|()| codes.view().into());
+        if self.extents.fp8 {
+            dispatch_codes(stream, tokens, self.routing, buffers.write_codes(activation, directions)?)?;
+            return buffers.operand(activation, directions);
         }
         let Extents { dtype, experts, hidden, inner, .. } = self.extents;
         let expected = groups.expected_rows().unwrap_or(rows.len());
@@ -191,20 +273,36 @@ impl<'a> Layer<'a> {
         if Config::choose(&problem, &Device::of(stream.context())?).cluster == 1 {
             return Ok(Operand::gather(tokens, rows));
         }
-        dispatch(stream, tokens, self.routing, spare.view_mut())?;
-        Ok(spare.view().into())
+        dispatch(stream, tokens, self.routing, buffers.write(activation)?)?;
+        buffers.operand(activation, directions)
     }
 
-    /// `rows` as an input of a product, cast first if the layer is FP8.
+    /// `rows` as an input of a product, cast first to the codes of `activation` if the layer is FP8.
     fn quantized<'t>(
         &self,
         stream: &CudaStream,
         rows: Tensor<'t>,
-        codes: &'t mut Codes<'_>,
+        buffers: &'t Buffers<'_>,
+        activation: Activation,
+        directions: &[Direction],
     ) -> Result<Operand<'t>> {
-        let Some(codes) = codes else { return Ok(rows.into()) };
-        fp8::cast(rows).groups(self.routing.groups()).run(stream, codes.view_mut())?;
-        Ok(codes.view().into())
+        if !self.extents.fp8 {
+            return Ok(rows.into());
+        }
+        fp8::cast(rows)
+            .groups(self.routing.groups())
+            .run(stream, buffers.write_codes(activation, directions)?)?;
+        buffers.operand(activation, directions)
+    }
+}
+
+/// The forward product and dgrad read rowwise codes, and wgrad reads columnwise codes.
+fn directions(rowwise: bool, columnwise: bool) -> &'static [Direction] {
+    match (rowwise, columnwise) {
+        (true, true) => Direction::BOTH,
+        (true, false) => &[Rowwise],
+        (false, true) => &[Columnwise],
+        (false, false) => &[],
     }
 }
 
@@ -221,18 +319,11 @@ fn stack_shape(argument: &'static str, weights: &Operand<'_>) -> Result<Shape> {
     }
 }
 
-/// Returns `hidden` and `inner`.
-pub(crate) fn check_stacks(up: Shape, down: Shape, experts: usize) -> Result<(usize, usize)> {
-    let (hidden, inner) = (up.cols, down.cols);
-    ensure!(down.dtype == up.dtype, DType, "down", "is {down}, but up is {up}: they have one type");
-    for (name, stack, each) in [("up", up, 2 * inner), ("down", down, hidden)] {
-        ensure!(
-            stack.rows == experts * each,
-            Shape,
-            name,
-            "is {stack}, but {experts} experts of hidden {hidden} and inner {inner} need {} rows",
-            experts * each
-        );
-    }
-    Ok((hidden, inner))
+/// Refuses FP8 weights that lack the codes which a pass reads.
+fn check_direction(argument: &'static str, weights: &Operand<'_>, direction: Direction) -> Result<()> {
+    let Operand::Quantized(codes) = weights else { return Ok(()) };
+    let pass = if direction == Rowwise { "forward" } else { "backward" };
+    let is_there = codes.part(direction).is_some();
+    ensure!(is_there, Value, argument, "has no {direction:?} codes, which the {pass} pass reads");
+    Ok(())
 }

@@ -6,6 +6,7 @@
 //! | [`dispatch`] | Copies each token to the rows of its experts |
 //! | [`Combine`] | Adds up each token's rows, weighted by its gates |
 //! | [`Layer`] | Runs the experts: `y[t] = Σ gate · down(silu(a) · b)`, where `[a, b] = up(x[t])` |
+//! | [`Gradients`] | Says which gradients the backward pass computes |
 //! | [`quantize_weights`] | Prepares a weight stack for FP8 |
 //!
 //! The host never sees the routing, so a whole step fits in one CUDA graph that follows it.
@@ -28,10 +29,13 @@
 //! # Ok::<(), Error>(())
 //! ```
 
-mod arena;
+mod buffers;
+mod checks;
 mod choices;
+mod codes;
 mod fp8;
 mod gate_grads;
+mod gates;
 mod gradients;
 mod layer;
 mod memory;
@@ -39,6 +43,8 @@ pub mod reference;
 mod routing;
 
 pub use choices::{Combine, dispatch};
+#[doc(hidden)]
+pub use codes::dispatch_codes;
 pub use fp8::{quantize_weights, weights_layout};
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::Coverage;
@@ -47,11 +53,11 @@ pub use fusewire_core::{Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quanti
 pub use fusewire_grouped_gemm::{GroupedGemm, Operand};
 pub use gradients::Gradients;
 pub use layer::Layer;
-pub use routing::Routing;
+pub use routing::{ExpertId, Routing};
 
 /// The variants of this crate's own kernels.
 #[doc(hidden)]
 pub fn catalogue(coverage: Coverage) -> Vec<Unit> {
     let (route, gate_grads) = (coverage.select([routing::Route]), coverage.select([gate_grads::GateGrads]));
-    [route, gate_grads, choices::catalogue(coverage)].concat()
+    [route, gate_grads, choices::catalogue(coverage), codes::catalogue(coverage)].concat()
 }

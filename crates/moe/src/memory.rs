@@ -1,13 +1,86 @@
-//! Where a layer's tensors lie in the two buffers that the caller gives it, and each pass's views of them.
+//! Where a layer's activations lie in the two buffers that the caller gives it.
+//!
+//! A table says which step writes each tensor and which steps read it. One that passes from the forward to the backward
+//! pass lies in `saved`, and any other in the workspace, where those that are never live together overlay each other.
 
-use fusewire_core::kernel::Call;
-use fusewire_core::{
-    Buffer, BufferMut, DType, Direction, Grouping, Layout, Part, Quantized, Result, Scaling, Shape, Shaped,
-    Tensor, TensorMut,
-};
-use fusewire_grouped_gemm::{Operand, Swiglu};
+use std::cmp::Reverse;
+use std::ops::Range;
 
-use crate::arena::{Arena, Bound, Home, Place};
+use fusewire_core::Direction::{Columnwise, Rowwise};
+use fusewire_core::{DType, Direction, Layout, Result, Shape};
+use fusewire_grouped_gemm::Swiglu;
+
+use self::Activation::*;
+use self::Step::*;
+use crate::fp8;
+
+const ALIGNMENT: usize = 256;
+
+/// What a layer does, in the order that it does it. A product's step includes the SwiGLU or the combine after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Step {
+    DispatchX,
+    Up,
+    CastUnits,
+    Down,
+    // The backward pass. Each wgrad precedes its dgrad, whose output can then overlay the columnwise codes.
+    DispatchDy,
+    DownWgrad,
+    DownDgrad,
+    CastDproduct,
+    DispatchXAgain,
+    UpWgrad,
+    UpDgrad,
+}
+
+/// The tensors between the steps. Each has a row for every choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Activation {
+    X,
+    /// What enters the SwiGLU, and what leaves it.
+    Product,
+    Units,
+    Y,
+    Dy,
+    Dproduct,
+    DgateParts,
+    Dx,
+}
+
+/// An activation as it was computed, or one direction of its FP8 codes.
+pub(crate) type Form = Option<Direction>;
+
+/// A tensor, the step that writes it, and the steps that read it, in order.
+type Uses = (Activation, Form, Step, &'static [Step]);
+
+const IN_16_BITS: &[Uses] = &[
+    (X, None, DispatchX, &[Up]),
+    (Product, None, Up, &[DownDgrad]),
+    (Units, None, Up, &[Down, DownWgrad]),
+    (Y, None, Down, &[Down]),
+    (Dy, None, DispatchDy, &[DownWgrad, DownDgrad]),
+    (DgateParts, None, DownDgrad, &[DownDgrad]),
+    (Dproduct, None, DownDgrad, &[UpWgrad, UpDgrad]),
+    (Dx, None, UpDgrad, &[UpDgrad]),
+];
+
+/// The backward pass has `x`, so it makes the columnwise codes itself, and they need not be saved.
+const IN_FP8: &[Uses] = &[
+    (X, Some(Rowwise), DispatchX, &[Up]),
+    (Product, None, Up, &[DownDgrad]),
+    (Units, None, Up, &[CastUnits]),
+    (Units, Some(Rowwise), CastUnits, &[Down]),
+    (Units, Some(Columnwise), CastUnits, &[DownWgrad]),
+    (Y, None, Down, &[Down]),
+    (Dy, Some(Columnwise), DispatchDy, &[DownWgrad]),
+    (Dy, Some(Rowwise), DispatchDy, &[DownDgrad]),
+    (DgateParts, None, DownDgrad, &[DownDgrad]),
+    (Dproduct, None, DownDgrad, &[CastDproduct]),
+    (Dproduct, Some(Columnwise), CastDproduct, &[UpWgrad]),
+    (Dproduct, Some(Rowwise), CastDproduct, &[UpDgrad]),
+    (X, Some(Columnwise), DispatchXAgain, &[UpWgrad]),
+    (Dx, None, UpDgrad, &[UpDgrad]),
+];
 
 /// What the tensors' sizes depend on.
 #[derive(Clone, Copy, Debug)]
@@ -21,186 +94,121 @@ pub(crate) struct Extents {
     pub fp8: bool,
 }
 
-/// The FP8 form of some routed rows, if the layer has one.
-pub(crate) type Codes<'a> = Option<Quantized<TensorMut<'a>>>;
+impl Extents {
+    pub fn shape(&self, activation: Activation) -> Shape {
+        let (dtype, cols) = match activation {
+            X | Y | Dy | Dx => (self.dtype, self.hidden),
+            Product | Dproduct => (self.dtype, 2 * self.inner),
+            Units => (self.dtype, self.inner),
+            DgateParts => (DType::F32, self.inner.div_ceil(Swiglu::BLOCK)),
+        };
+        Shape::new(dtype, self.rows, cols)
+    }
 
-/// What the forward pass writes: as places, or as views of them.
+    pub fn layout(&self, activation: Activation) -> Result<Layout> {
+        fp8::routed_layout(self.shape(activation), self.experts)
+    }
+
+    /// Scales lie after their codes.
+    fn len(&self, activation: Activation, form: Form) -> Result<usize> {
+        let Some(direction) = form else { return Ok(padded_len(self.shape(activation))) };
+        let layout = self.layout(activation)?;
+        Ok(padded_len(layout.data_shape(direction)).saturating_add(padded_len(layout.scale_shape(direction))))
+    }
+}
+
+/// The room that a dense tensor takes. A size that overflows saturates, so that no buffer is long enough for it.
+pub(crate) fn padded_len(shape: Shape) -> usize {
+    shape.rows.saturating_mul(shape.row_bytes()).checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX)
+}
+
+/// The buffers that the caller gives a layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Home {
+    Saved,
+    Workspace,
+}
+
+/// Where a tensor lies, and from which step to which.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Forward<T, C = Quantized<T>> {
-    pub x_codes: Option<C>,
-    /// What enters the SwiGLU, and what leaves it.
-    pub product: T,
-    pub units: T,
-    pub unit_codes: Option<C>,
-    pub y_rows: T,
+pub(crate) struct Place {
+    tensor: (Activation, Form),
+    first: Step,
+    last: Step,
+    pub offset: usize,
+    len: usize,
 }
 
-/// What the backward pass writes, likewise. It all lies in the workspace.
+impl Place {
+    pub fn home(&self) -> Home {
+        if self.first < DispatchDy && DispatchDy <= self.last { Home::Saved } else { Home::Workspace }
+    }
+
+    fn bytes(&self) -> Range<usize> {
+        self.offset..self.offset.saturating_add(self.len)
+    }
+
+    fn collides_with(&self, other: &Self) -> bool {
+        let (own, others) = (self.bytes(), other.bytes());
+        let are_live_together = self.first <= other.last && other.first <= self.last;
+        self.home() == other.home() && are_live_together && own.start < others.end && others.start < own.end
+    }
+}
+
+/// The sizes of a layer's tensors.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Backward<T, C = Quantized<T>> {
-    pub dy_codes: Option<C>,
-    pub dproduct: T,
-    pub dproduct_codes: Option<C>,
-    pub dgate_parts: T,
-    pub dx_rows: T,
+pub(crate) struct Sizes {
+    table: &'static [Uses],
+    lens: [usize; IN_FP8.len()],
 }
 
-/// What the backward pass reads of the forward pass. Codes are columnwise only, which is what wgrad reads.
-pub(crate) struct Saved<'a> {
-    pub x_codes: Option<Operand<'a>>,
-    pub product: Tensor<'a>,
-    pub units: Operand<'a>,
+impl Sizes {
+    pub fn new(extents: &Extents) -> Result<Self> {
+        let (table, mut lens) = (if extents.fp8 { IN_FP8 } else { IN_16_BITS }, [0; _]);
+        for (len, &(activation, form, ..)) in lens.iter_mut().zip(table) {
+            *len = extents.len(activation, form)?;
+        }
+        Ok(Self { table, lens })
+    }
+
+    /// Puts each tensor, from the largest down, at the lowest offset that is free for all its life. Frozen experts have
+    /// no wgrad, so what only a wgrad reads gets no place.
+    pub fn place(&self, frozen: bool) -> Memory {
+        let runs = |step: &&Step| !(frozen && matches!(step, DownWgrad | UpWgrad));
+        let mut places = [None; _];
+        for ((place, &(activation, form, first, readers)), len) in
+            places.iter_mut().zip(self.table).zip(self.lens)
+        {
+            let last = readers.iter().rfind(runs);
+            *place = last.map(|&last| Place { tensor: (activation, form), first, last, offset: 0, len });
+        }
+        places.sort_by_key(|place| Reverse(place.map(|place| place.len)));
+        for index in 0..places.len() {
+            let (placed, [Some(place), ..]) = places.split_at_mut(index) else { break };
+            while let Some(other) = placed.iter().flatten().find(|other| place.collides_with(other)) {
+                place.offset = other.bytes().end;
+            }
+        }
+        Memory { places }
+    }
 }
 
-/// The places of a quantized tensor's data and scales.
-#[derive(Clone, Copy, Debug)]
-struct CodePlaces {
-    layout: Layout,
-    rowwise: [Place; 2],
-    columnwise: [Place; 2],
-}
-
-/// The place of every tensor. Those of one pass do not overlap, and the two passes overlay the workspace.
+/// The places of a layer's tensors.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Memory {
-    forward: Forward<Place, CodePlaces>,
-    backward: Backward<Place, CodePlaces>,
-    pub saved_len: usize,
-    pub workspace_len: usize,
+    places: [Option<Place>; IN_FP8.len()],
 }
 
 impl Memory {
-    pub fn new(extents: &Extents) -> Result<Self> {
-        let (mut saved, workspace) = (Arena::new(Home::Saved), Arena::new(Home::Workspace));
-        let [mut of_forward, mut of_backward] = [workspace; 2];
-        let forward = extents.place_forward(&mut saved, &mut of_forward)?;
-        let backward = extents.place_backward(&mut of_backward)?;
-        let workspace_len = of_forward.end().max(of_backward.end());
-        Ok(Self { forward, backward, saved_len: saved.end(), workspace_len })
+    /// The bytes that a buffer needs.
+    pub fn len(&self, home: Home) -> usize {
+        let own = self.places.iter().flatten().filter(|place| place.home() == home);
+        own.map(|place| place.bytes().end).max().unwrap_or(0)
     }
 
-    /// Binds the buffers for the forward pass. The views may be used while `call` lasts.
-    pub fn forward<'a>(
-        &self,
-        call: &mut Call<'a>,
-        saved: BufferMut<'a, u8>,
-        workspace: BufferMut<'a, u8>,
-    ) -> Result<Forward<TensorMut<'a>>> {
-        let saved = call.write_buffer("saved", saved, self.saved_len)?;
-        let bound = Bound::new(saved, call.write_buffer("workspace", workspace, self.workspace_len)?)?;
-        // SAFETY: both buffers are bound for writing and hold every place. The forward pass's places are disjoint,
-        // and each gets one view.
-        let write = |place| unsafe { bound.write(place) };
-        let Forward { x_codes, product, units, unit_codes, y_rows } = self.forward;
-        Ok(Forward {
-            x_codes: x_codes.map(|codes| codes.view(Direction::BOTH, write)).transpose()?,
-            product: write(product)?,
-            units: write(units)?,
-            unit_codes: unit_codes.map(|codes| codes.view(Direction::BOTH, write)).transpose()?,
-            y_rows: write(y_rows)?,
-        })
-    }
-
-    /// Binds the buffers for the backward pass, likewise.
-    pub fn backward<'a>(
-        &self,
-        call: &mut Call<'a>,
-        saved: Buffer<'a, u8>,
-        workspace: BufferMut<'a, u8>,
-    ) -> Result<(Saved<'a>, Backward<TensorMut<'a>>)> {
-        let saved = call.read_buffer("saved", saved, self.saved_len)?;
-        let bound = Bound::new(saved, call.write_buffer("workspace", workspace, self.workspace_len)?)?;
-
-        // SAFETY: the places that are read lie in `saved`, which is bound and holds them, and which nothing writes.
-        let read = |place| unsafe { bound.read(place) };
-        let columns = |codes: CodePlaces| codes.view(&[Direction::Columnwise], read).map(Operand::from);
-        let Forward { x_codes, product, units, unit_codes, .. } = self.forward;
-        let saved = Saved {
-            x_codes: x_codes.map(columns).transpose()?,
-            product: read(product)?,
-            units: unit_codes.map_or_else(|| read(units).map(Operand::from), columns)?,
-        };
-
-        // SAFETY: the backward pass's places lie in the workspace, which is bound for writing and holds them. They are
-        // disjoint, and each gets one view.
-        let write = |place| unsafe { bound.write(place) };
-        let Backward { dy_codes, dproduct, dproduct_codes, dgate_parts, dx_rows } = self.backward;
-        let written = Backward {
-            dy_codes: dy_codes.map(|codes| codes.view(Direction::BOTH, write)).transpose()?,
-            dproduct: write(dproduct)?,
-            dproduct_codes: dproduct_codes.map(|codes| codes.view(Direction::BOTH, write)).transpose()?,
-            dgate_parts: write(dgate_parts)?,
-            dx_rows: write(dx_rows)?,
-        };
-        Ok((saved, written))
-    }
-}
-
-impl Extents {
-    fn place_forward(&self, saved: &mut Arena, workspace: &mut Arena) -> Result<Forward<Place, CodePlaces>> {
-        let mut codes = |cols| {
-            self.place_codes(cols, |direction, shape| match direction {
-                Direction::Rowwise => workspace.take(shape),
-                Direction::Columnwise => saved.take(shape),
-            })
-        };
-        Ok(Forward {
-            x_codes: codes(self.hidden)?,
-            unit_codes: codes(self.inner)?,
-            product: saved.take(self.shape(2 * self.inner)),
-            units: if self.fp8 { &mut *workspace } else { saved }.take(self.shape(self.inner)),
-            y_rows: workspace.take(self.shape(self.hidden)),
-        })
-    }
-
-    fn place_backward(&self, workspace: &mut Arena) -> Result<Backward<Place, CodePlaces>> {
-        Ok(Backward {
-            dy_codes: self.place_codes(self.hidden, |_, shape| workspace.take(shape))?,
-            dproduct: workspace.take(self.shape(2 * self.inner)),
-            dproduct_codes: self.place_codes(2 * self.inner, |_, shape| workspace.take(shape))?,
-            dgate_parts: workspace.take(Shape::new(
-                DType::F32,
-                self.rows,
-                self.inner.div_ceil(Swiglu::BLOCK),
-            )),
-            dx_rows: workspace.take(self.shape(self.hidden)),
-        })
-    }
-
-    fn place_codes(
-        &self,
-        cols: usize,
-        mut take: impl FnMut(Direction, Shape) -> Place,
-    ) -> Result<Option<CodePlaces>> {
-        if !self.fp8 {
-            return Ok(None);
-        }
-        let shape = Shape::new(DType::E4M3, self.rows, cols);
-        let layout = Layout::grouped(shape, Scaling::Block1x128, Grouping::Routed(self.experts))?;
-        let [rowwise, columnwise] = [Direction::Rowwise, Direction::Columnwise].map(|direction| {
-            [layout.data_shape(direction), layout.scale_shape(direction)].map(|shape| take(direction, shape))
-        });
-        Ok(Some(CodePlaces { layout, rowwise, columnwise }))
-    }
-
-    fn shape(&self, cols: usize) -> Shape {
-        Shape::new(self.dtype, self.rows, cols)
-    }
-}
-
-impl CodePlaces {
-    fn view<T: Shaped>(
-        self,
-        directions: &[Direction],
-        view: impl Fn(Place) -> Result<T>,
-    ) -> Result<Quantized<T>> {
-        directions.iter().try_fold(Quantized::new(self.layout), |codes, &direction| {
-            let [data, scales] = match direction {
-                Direction::Rowwise => self.rowwise,
-                Direction::Columnwise => self.columnwise,
-            };
-            codes.with(direction, Part::new(view(data)?).with_scale_inv(view(scales)?))
-        })
+    pub fn place(&self, activation: Activation, form: Form) -> &Place {
+        let mut all = self.places.iter().flatten();
+        all.find(|place| place.tensor == (activation, form)).expect("a pass uses only what its table lists")
     }
 }
 
@@ -211,9 +219,8 @@ mod tests {
 
     use super::*;
 
-    fn places<const N: usize>(tensors: [Place; N], codes: [Option<CodePlaces>; 2]) -> Vec<Place> {
-        let codes = codes.into_iter().flatten().flat_map(|codes| [codes.rowwise, codes.columnwise]).flatten();
-        tensors.into_iter().chain(codes).collect()
+    fn memory([rows, experts, hidden, inner]: [usize; 4], fp8: bool, frozen: bool) -> Memory {
+        Sizes::new(&Extents { rows, experts, hidden, inner, dtype: DType::BF16, fp8 }).unwrap().place(frozen)
     }
 
     proptest! {
@@ -221,27 +228,37 @@ mod tests {
 
         /// What the views' safety rests on.
         #[test]
-        fn the_places_of_a_pass_are_disjoint_and_in_their_buffers(
-            rows in 0..999usize, experts in 1..9usize, hidden in 0..300usize, inner in 0..300usize, fp8: bool,
+        fn tensors_that_are_live_together_are_disjoint_and_in_their_buffers(
+            extents in [0..999usize, 1..9usize, 0..300usize, 0..300usize], fp8: bool, frozen: bool,
         ) {
-            let memory = Memory::new(&Extents { rows, experts, hidden, inner, dtype: DType::BF16, fp8 }).unwrap();
-            let Forward { x_codes, product, units, unit_codes, y_rows } = memory.forward;
-            let Backward { dy_codes, dproduct, dproduct_codes, dgate_parts, dx_rows } = memory.backward;
-            let forward = places([product, units, y_rows], [x_codes, unit_codes]);
-            let backward = places([dproduct, dgate_parts, dx_rows], [dy_codes, dproduct_codes]);
-            let codes = [x_codes, unit_codes].into_iter().flatten().flat_map(|codes| codes.columnwise);
-            let mut saved = codes.chain([product]).chain((!fp8).then_some(units));
-            prop_assert!(saved.all(|place| place.home == Home::Saved));
-            prop_assert!(backward.iter().all(|place| place.home == Home::Workspace));
-
-            for pass in [forward, backward] {
-                for (home, len) in [(Home::Saved, memory.saved_len), (Home::Workspace, memory.workspace_len)] {
-                    let mut spans: Vec<_> = pass.iter().filter(|place| place.home == home).map(Place::bytes).collect();
-                    spans.sort_by_key(|span| (span.start, span.end));
+            let memory = memory(extents, fp8, frozen);
+            for step in memory.places.iter().flatten().map(|place| place.first) {
+                for home in [Home::Saved, Home::Workspace] {
+                    let is_live = |place: &&Place| (place.first..=place.last).contains(&step);
+                    let live = memory.places.iter().flatten().filter(is_live).filter(|place| place.home() == home);
+                    let mut spans: Vec<_> = live.map(Place::bytes).filter(|span| !span.is_empty()).collect();
+                    spans.sort_by_key(|span| span.start);
                     prop_assert!(spans.windows(2).all(|pair| pair[0].end <= pair[1].start));
-                    prop_assert!(spans.iter().all(|span| span.end <= len));
+                    prop_assert!(spans.iter().all(|span| span.end <= memory.len(home)));
                 }
             }
         }
+    }
+
+    /// The table of `docs/operations.md`.
+    #[test]
+    fn qwen3s_layer_takes_what_the_manual_says() {
+        let mib = |(fp8, frozen)| {
+            let memory = memory([65536, 128, 2048, 768], fp8, frozen);
+            [Home::Saved, Home::Workspace].map(|home| memory.len(home).div_ceil(1 << 20))
+        };
+        let kinds = [(false, false), (false, true), (true, false), (true, true)];
+        assert_eq!(kinds.map(mib), [[288, 451], [192, 451], [254, 415], [192, 355]]);
+    }
+
+    #[test]
+    fn a_size_past_the_address_space_saturates() {
+        let most = fusewire_core::MAX_EXTENT;
+        assert_eq!(memory([most, 1, most, most], false, false).len(Home::Workspace), usize::MAX);
     }
 }

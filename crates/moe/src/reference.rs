@@ -2,7 +2,7 @@
 
 use fusewire_core::{HostTensor, Result, Shape, Shaped, ensure};
 
-use crate::{choices, layer, routing};
+use crate::{ExpertId, checks, routing};
 
 /// What a [`Routing`](crate::Routing) holds after its update.
 #[derive(Clone, Debug, PartialEq)]
@@ -43,9 +43,19 @@ impl Routing {
         Ok(Self { top_k, sizes, choice_rows: rows, row_tokens, row_gates, fault })
     }
 
+    /// As [`Routing::update_from`](crate::Routing::update_from): `gates` is `[tokens, top_k]`.
+    pub fn from_router<I: ExpertId>(ids: &[I], gates: &HostTensor, experts: usize) -> Result<Self> {
+        let Shape { rows: tokens, cols: top_k, .. } = gates.shape();
+        checks::gates("gates", gates.shape(), tokens, top_k)?;
+        checks::choices("ids", ids.len(), tokens, top_k)?;
+        // An id that does not fit is no expert's, and neither is the largest that does.
+        let ids: Vec<i32> = ids.iter().map(|&id| i32::try_from(id.into()).unwrap_or(i32::MAX)).collect();
+        Self::new(&ids, &Vec::from_iter(gates.values()), top_k, experts)
+    }
+
     /// [`dispatch`](crate::dispatch).
     pub fn dispatch(&self, x: &HostTensor, out: &mut HostTensor) -> Result<()> {
-        out.shape().must_be("out", choices::check_tokens(x.shape(), self.tokens(), self.top_k)?)?;
+        checks::dispatch(x.shape(), out.shape(), self.tokens(), self.top_k)?;
         for (token, row) in
             (0..self.tokens()).flat_map(|token| self.rows_of(token).map(move |row| (token, row)))
         {
@@ -57,7 +67,7 @@ impl Routing {
     /// [`Combine`](crate::Combine), bit for bit.
     pub fn combine(&self, y: &HostTensor, gated: bool) -> Result<HostTensor> {
         let gate = |row: usize| if gated { self.row_gates[row] } else { 1.0 };
-        Ok(HostTensor::from_fn(choices::check_rows(y.shape(), self.tokens(), self.top_k)?, |token, col| {
+        Ok(HostTensor::from_fn(checks::rows(y.shape(), self.tokens(), self.top_k)?, |token, col| {
             self.rows_of(token).fold(0.0, |sum: f32, row| gate(row).mul_add(y.get(row, col), sum))
         }))
     }
@@ -100,7 +110,7 @@ pub struct ChoiceGradients {
 impl Expert {
     /// An expert from its own `[2 * inner, hidden]` and `[hidden, inner]` weights.
     pub fn new(up: &HostTensor, down: &HostTensor) -> Result<Self> {
-        let (hidden, inner) = layer::check_stacks(up.shape(), down.shape(), 1)?;
+        let (hidden, inner) = checks::stacks(up.shape(), down.shape(), 1)?;
         Ok(Self { hidden, inner, up: values(up), down: values(down) })
     }
 
@@ -171,7 +181,7 @@ impl Step {
         x: &HostTensor,
         dy: &HostTensor,
     ) -> Result<Self> {
-        let (hidden, inner) = layer::check_stacks(up.shape(), down.shape(), routing.sizes.len())?;
+        let (hidden, inner) = checks::stacks(up.shape(), down.shape(), routing.sizes.len())?;
         x.shape().must_be("x", Shape::new(x.shape().dtype, routing.tokens(), hidden))?;
         dy.shape().must_be("dy", x.shape())?;
         let zeros = |like: &HostTensor| vec![0.0; like.shape().rows * like.shape().cols];

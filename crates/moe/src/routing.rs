@@ -5,7 +5,25 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::cudarc::driver::{CudaSlice, CudaStream};
 use fusewire_core::kernel::{Block, Call, Kernel, Program};
-use fusewire_core::{Buffer, Groups, MAX_EXTENT, Result, embed, ensure, mirror};
+use fusewire_core::{
+    Buffer, DType, Groups, MAX_EXTENT, Result, Shape, Shaped, Tensor, embed, ensure, mirror,
+};
+
+use crate::checks;
+use crate::gates::{self, Gates};
+
+/// The types that ids can have: `i32`, and `i64` as `torch.topk` gives them.
+pub trait ExpertId: Copy + Into<i64> + sealed::Sealed + 'static {}
+
+impl ExpertId for i32 {}
+impl ExpertId for i64 {}
+
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for i32 {}
+    impl Sealed for i64 {}
+}
 
 /// Which rows of the experts' buffers belong to which token, on the device.
 ///
@@ -54,30 +72,35 @@ impl Routing {
         ids: impl Into<Buffer<'a, i32>>,
         gates: impl Into<Buffer<'a, f32>>,
     ) -> Result<()> {
-        let (ids, gates, Self { tokens, top_k, .. }) = (ids.into(), gates.into(), &*self);
-        let pairs = tokens * top_k;
-        for (name, len) in [("ids", ids.len()), ("gates", gates.len())] {
-            ensure!(
-                len == pairs,
-                Shape,
-                name,
-                "has {len} elements, but {tokens} tokens with {top_k} choices have {pairs}"
-            );
-        }
-        let (top_k, mut call) = (*top_k as u32, Call::new(stream)?);
+        let (gates, Self { tokens, top_k, .. }) = (gates.into(), &*self);
+        checks::choices("gates", gates.len(), *tokens, *top_k)?;
+        let gates = Tensor::from_buffer(gates, Shape::new(DType::F32, *tokens, *top_k), *top_k)?;
+        self.update_from(stream, ids, gates)
+    }
+
+    /// As [`update`](Self::update), from what a router gives: `i32` or `i64` ids, and `[tokens, top_k]` gates in F32,
+    /// F16 or BF16. The sort converts them, so this is one launch too.
+    pub fn update_from<'a, I: ExpertId>(
+        &'a mut self,
+        stream: &'a CudaStream,
+        ids: impl Into<Buffer<'a, I>>,
+        gates: Tensor<'a>,
+    ) -> Result<()> {
+        let (ids, pairs) = (ids.into(), self.tokens * self.top_k);
+        checks::choices("ids", ids.len(), self.tokens, self.top_k)?;
+        checks::gates("gates", gates.shape(), self.tokens, self.top_k)?;
+        let mut call = Call::new(stream)?;
         let groups = call.write_groups(&mut self.groups)?;
         let params = Params {
             ids: call.read_buffer("ids", ids, pairs)?,
-            gates: call.read_buffer("gates", gates, pairs)?,
+            gates: Gates::new(gates.shape().dtype, call.read("gates", gates)?),
             offsets: groups.offsets,
             fault: groups.fault,
             rows: call.write_buffer("routing", (&mut self.choice_rows).into(), pairs)?,
             row_tokens: call.write_buffer("routing", (&mut self.row_tokens).into(), pairs)?,
             row_gates: call.write_buffer("routing", (&mut self.row_gates).into(), pairs)?,
-            pairs: pairs as u32,
-            top_k,
+            id_bytes: size_of::<I>() as u32,
             experts: groups.count,
-            unused: 0,
         };
         // SAFETY: each block writes one offset, and the kernel keeps pairs and rows below `pairs`.
         unsafe { call.launch(call.load(Route)?, u64::from(groups.count) + 1, &params) }
@@ -138,19 +161,17 @@ pub(crate) fn check(tokens: usize, top_k: usize, experts: usize) -> Result<usize
 #[repr(C)]
 pub(crate) struct Params {
     ids: u64,
-    gates: u64,
+    gates: Gates,
     offsets: u64,
     fault: u64,
     rows: u64,
     row_tokens: u64,
     row_gates: u64,
-    pairs: u32,
-    top_k: u32,
+    id_bytes: u32,
     experts: u32,
-    unused: u32,
 }
 
-mirror!(Params { ids, gates, offsets, fault, rows, row_tokens, row_gates, pairs, top_k, experts, unused });
+mirror!(Params { ids, gates, offsets, fault, rows, row_tokens, row_gates, id_bytes, experts });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Route;
@@ -159,7 +180,7 @@ impl Kernel for Route {
     type Params = Params;
 
     fn program() -> &'static Program<Self> {
-        static PROGRAM: Program<Route> = Program::new(embed!("moe" / "route.cu"), &[]);
+        static PROGRAM: Program<Route> = Program::new(embed!("moe" / "route.cu"), &[gates::HEADER]);
         &PROGRAM
     }
 

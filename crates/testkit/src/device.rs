@@ -36,6 +36,25 @@ pub fn capture(stream: &Arc<CudaStream>, calls: impl FnOnce() -> Result<()>) -> 
     Ok(graph?.expect("a capture that succeeded has a graph"))
 }
 
+/// The launches that were captured.
+pub fn kernels_in(graph: &CudaGraph) -> Result<usize> {
+    let mut count = 0;
+    // SAFETY: with no array, it writes only the count.
+    unsafe { sys::cuGraphGetNodes(graph.cu_graph(), ptr::null_mut(), &mut count) }.result()?;
+    if count == 0 {
+        return Ok(0);
+    }
+    let mut nodes = vec![ptr::null_mut(); count];
+    // SAFETY: the array has that count.
+    unsafe { sys::cuGraphGetNodes(graph.cu_graph(), nodes.as_mut_ptr(), &mut count) }.result()?;
+    nodes.into_iter().try_fold(0, |kernels, node| {
+        let mut kind = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY;
+        // SAFETY: the graph keeps its nodes alive.
+        unsafe { sys::cuGraphNodeGetType(node, &mut kind) }.result()?;
+        Ok(kernels + usize::from(kind == sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL))
+    })
+}
+
 /// The bytes that this process holds in the GPU's pool, which cudarc allocates from, once `stream` is idle.
 pub fn allocated_bytes(stream: &CudaStream) -> Result<usize> {
     use sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT as USED;

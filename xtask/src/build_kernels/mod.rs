@@ -3,6 +3,7 @@
 mod plan;
 mod recording;
 mod report;
+mod successors;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -6,6 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use fusewire_core::jit::Unit;
 
+use super::successors;
+
 /// The variants in a recording: one name a line, with blank lines and `#` comments. `known` has a variant of every
 /// source.
 pub fn read(path: &Path, known: &[Unit]) -> Result<Vec<Unit>> {
@@ -13,7 +15,8 @@ pub fn read(path: &Path, known: &[Unit]) -> Result<Vec<Unit>> {
     let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
     let units: Vec<Unit> = lines
         .filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
-        .map(|(number, line)| parse(line, known).with_context(|| format!("{}:{number}", path.display())))
+        .flat_map(|(number, line)| successors::of(line, &text).into_iter().map(move |name| (number, name)))
+        .map(|(number, name)| parse(&name, known).with_context(|| format!("{}:{number}", path.display())))
         .collect::<Result<_>>()?;
     ensure!(
         !units.is_empty(),
@@ -44,7 +47,10 @@ pub fn parse(name: &str, known: &[Unit]) -> Result<Unit> {
         let is_plain =
             !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "_:.-()".contains(c));
         ensure!(is_plain, "{name} is {text:?}, which is no value of a constant");
-        *value = text.into();
+        // The size of the parameter belongs to the source, and not to a variant of it.
+        if *name != "PARAMS_BYTES" {
+            *value = text.into();
+        }
     }
     Ok(unit)
 }

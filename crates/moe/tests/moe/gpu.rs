@@ -1,6 +1,13 @@
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use fusewire_grouped_gemm::reference::gather;
+use fusewire_moe::cudarc::driver::CudaStream;
 use fusewire_moe::*;
 use fusewire_testkit::compare::{self, FP8_LAYER_ERROR, Judge, LAYER_ERROR, assert_refused};
 use fusewire_testkit::*;
+use fusewire_transpose::Cast;
+use fusewire_transpose::reference::Quantize;
 use rayon::prelude::*;
 
 use crate::problem::{Buffers, Problem, judge, random_ids};
@@ -10,6 +17,21 @@ use crate::widened;
 /// Tokens, choices and experts.
 const ROUTINGS: &[[usize; 3]] =
     &[[0, 2, 3], [1, 1, 1], [5, 7, 2], [333, 3, 8], [1025, 8, 129], [20_011, 2, 1025]];
+
+fn assert_holds(
+    routing: &mut Routing,
+    stream: &Arc<CudaStream>,
+    wanted: &reference::Routing,
+    case: impl Debug,
+) {
+    let offsets = stream.clone_dtoh(routing.groups().offsets()).unwrap();
+    let sizes: Vec<usize> = offsets.windows(2).map(|pair| (pair[1] - pair[0]) as usize).collect();
+    assert!(offsets[0] == 0 && sizes == wanted.sizes, "{case:?}");
+    assert!(stream.clone_dtoh(routing.choice_rows()).unwrap() == wanted.choice_rows, "{case:?}");
+    assert!(stream.clone_dtoh(routing.row_tokens()).unwrap() == wanted.row_tokens, "{case:?}");
+    assert!(stream.clone_dtoh(routing.row_gates()).unwrap() == wanted.row_gates, "{case:?}");
+    assert_eq!(routing.take_fault(stream).unwrap(), wanted.fault, "{case:?}");
+}
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -26,16 +48,31 @@ fn the_routing_is_the_references_and_flags_bad_ids() {
                 .unwrap();
 
             let wanted = reference::Routing::new(&ids, &gates, top_k, experts).unwrap();
-            let offsets = stream.clone_dtoh(routing.groups().offsets()).unwrap();
-            let sizes: Vec<usize> = offsets.windows(2).map(|pair| (pair[1] - pair[0]) as usize).collect();
-            assert!(offsets[0] == 0 && sizes == wanted.sizes, "{tokens} tokens");
-            assert!(
-                stream.clone_dtoh(routing.choice_rows()).unwrap() == wanted.choice_rows,
-                "{tokens} tokens"
-            );
-            assert!(stream.clone_dtoh(routing.row_tokens()).unwrap() == wanted.row_tokens, "{tokens} tokens");
-            assert!(stream.clone_dtoh(routing.row_gates()).unwrap() == wanted.row_gates, "{tokens} tokens");
-            assert_eq!(routing.take_fault(&stream).unwrap(), wanted.fault, "{tokens} tokens, last id {last}");
+            assert_holds(&mut routing, &stream, &wanted, (tokens, last));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn i64_ids_and_gates_of_any_type_are_sorted_in_one_launch() {
+    let stream = gpu();
+    for &[tokens, top_k, experts] in ROUTINGS {
+        let mut routing = Routing::new(&stream, tokens, top_k, experts).unwrap();
+        // The low halves of the last three are an expert's id, or -1.
+        let lasts = [0, -1, experts as i64, 1 << 32, i64::MIN, u32::MAX.into()];
+        let kinds = DType::WIDE.iter().cycle().zip(Placement::ALL.into_iter().flat_map(|each| [each; 2]));
+        for (last, (&dtype, placement)) in lasts.into_iter().zip(kinds) {
+            let mut ids = Vec::from_iter(random_ids(tokens * top_k, experts, 1).into_iter().map(i64::from));
+            ids.iter_mut().rev().take(1).for_each(|id| *id = last);
+            let gates = normal(Shape::new(dtype, tokens, top_k), 2);
+            let wanted = reference::Routing::from_router(&ids, &gates, experts).unwrap();
+
+            let (ids, gates) = (stream.clone_htod(&ids).unwrap(), Guarded::new(&stream, &gates, placement));
+            let mut update = || routing.update_from(&stream, &ids, gates.view());
+            update().unwrap();
+            assert_eq!(kernels_in(&capture(&stream, update).unwrap()).unwrap(), 1);
+            assert_holds(&mut routing, &stream, &wanted, (tokens, last, dtype));
         }
     }
 }
@@ -68,6 +105,59 @@ fn dispatch_and_combine_are_the_references_and_leave_spare_rows_alone() {
             }
         }
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn dispatched_codes_are_those_of_a_cast_that_gathers() {
+    let stream = gpu();
+    // The first has more choices than the threads that share a scale.
+    for &[tokens, top_k, experts] in [[130, 19, 300]].iter().chain(&ROUTINGS[..5]) {
+        let Problem { ids, gates, .. } = Problem::new(DType::BF16, tokens, top_k, experts, 0, 0);
+        let sorted = reference::Routing::new(&ids, &gates, top_k, experts).unwrap();
+        let mut routing = Routing::new(&stream, tokens, top_k, experts).unwrap();
+        routing
+            .update(&stream, &stream.clone_htod(&ids).unwrap(), &stream.clone_htod(&gates).unwrap())
+            .unwrap();
+        for cols in [0, 43, 304] {
+            let x = of_every_magnitude(tokens, cols);
+            let shape = Shape::new(DType::E4M3, ids.len(), cols);
+            let layout = Layout::grouped(shape, Scaling::Block1x128, Grouping::Routed(experts)).unwrap();
+            let (poison, mut wanted) =
+                (poisoned_quantized(layout, Direction::BOTH), poisoned_quantized(layout, Direction::BOTH));
+            let rows = gather(&x, &sorted.row_tokens);
+            Quantize::new(&rows, DType::BF16)
+                .groups(&sorted.sizes)
+                .propagate_infinity(true)
+                .run(&mut wanted)
+                .unwrap();
+
+            for placement in Placement::ALL {
+                let x = Guarded::new(&stream, &x, placement);
+                let [mut dispatched, mut cast] =
+                    [(); 2].map(|()| GuardedQuantized::new(&stream, &poison, placement));
+                dispatch_codes(&stream, x.view(), &routing, dispatched.view_mut()).unwrap();
+                let gathering = Cast::new(x.view()).groups(routing.groups()).gather(routing.row_tokens());
+                gathering.propagate_infinity(true).run(&stream, cast.view_mut()).unwrap();
+                compare::same_quantized(&dispatched.download(), &wanted)
+                    .in_case(format!("{layout}, {placement:?}"));
+                assert!(dispatched.download() == cast.download(), "{layout}, {placement:?}");
+            }
+        }
+    }
+}
+
+/// Tokens from subnormal to huge, with a few zeros and values that are not finite.
+fn of_every_magnitude(tokens: usize, cols: usize) -> HostTensor {
+    let x = normal(Shape::new(DType::BF16, tokens, cols), 1);
+    HostTensor::from_fn(x.shape(), |token, col| match (token % 41, col % 131) {
+        (7, _) => 0.0,
+        (9, 3) => f32::NEG_INFINITY,
+        (11, 5) | (13, _) => f32::NAN,
+        (17, _) => x.get(token, col) * 1e-39,
+        (19, 0..20) => x.get(token, col) * 1e37,
+        _ => x.get(token, col) * (1 << (col % 7)) as f32,
+    })
 }
 
 #[test]
@@ -189,64 +279,4 @@ fn a_nan_token_spoils_only_its_own_experts() {
         assert_eq!((spoilt(&y, 1), spoilt(&dup, 128)), (vec![routed], vec![problem.ids[routed] as usize]));
         compare::rows_within(&y.rows(100..200), &wanted[0][100 * 128..], FP8_LAYER_ERROR).unwrap();
     }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn bad_input_is_refused_with_the_outputs_untouched() {
-    let stream = gpu();
-    let tensor = |dtype, rows, cols| DeviceTensor::zeros(&stream, Shape::new(dtype, rows, cols)).unwrap();
-    let bf16 = |rows, cols| tensor(DType::BF16, rows, cols);
-    assert_refused(Routing::new(&stream, usize::MAX, 2, 2), "tokens", Rule::Limit);
-    assert_refused(Routing::new(&stream, 4, 2, 0), "experts", Rule::Value);
-    let mut routing = Routing::new(&stream, 4, 2, 2).unwrap();
-    let (ids, mut floats) = (stream.alloc_zeros::<i32>(8).unwrap(), stream.alloc_zeros::<f32>(8).unwrap());
-    assert_refused(routing.update(&stream, &ids.slice(1..), &floats), "ids", Rule::Shape);
-    routing.update(&stream, &ids, &floats).unwrap();
-
-    let (x, up, down) = (bf16(4, 16), bf16(2 * 2 * 32, 16), bf16(2 * 16, 32));
-    assert_refused(Layer::new(&routing, up.view(), up.view()), "up", Rule::Shape);
-    assert_refused(Layer::new(&routing, up.view(), tensor(DType::F16, 32, 32).view()), "down", Rule::DType);
-    let mut outputs = [&x, &up, &down].map(|like| Guarded::poisoned(&stream, like.shape(), Placement::Dense));
-    let [out, dup, ddown] = &mut outputs;
-    assert_refused(Combine::new(x.view(), &routing).run(&stream, out.view_mut()), "y", Rule::Shape);
-
-    // The backward pass finds out only at its second dgrad that `up` has no columnwise part.
-    let codes = |stack: &DeviceTensor, directions| {
-        Quantized::zeros(&stream, weights_layout(stack.shape(), 2).unwrap(), directions).unwrap()
-    };
-    let (up_codes, down_codes) = (codes(&up, &[Direction::Rowwise]), codes(&down, Direction::BOTH));
-    assert_refused(
-        Layer::new(&routing, up_codes.view(), tensor(DType::E4M3, 32, 32).view()),
-        "down",
-        Rule::DType,
-    );
-    let per_tensor =
-        Layout::grouped(down_codes.layout().shape(), Scaling::PerTensor, Grouping::Stacked(2)).unwrap();
-    let mut per_tensor = Quantized::zeros(&stream, per_tensor, Direction::BOTH).unwrap();
-    assert_refused(quantize_weights(&stream, down.view(), per_tensor.view_mut()), "out", Rule::Value);
-    assert_eq!(
-        Layer::new(&routing, up_codes.view(), per_tensor.view()).unwrap_err().to_string(),
-        "down is E4M3 [32, 32] with PerTensor scales, in a stack of 2, \
-         but must be E4M3 [32, 32] with Block128x128 scales, in a stack of 2"
-    );
-    let layer = Layer::new(&routing, up_codes.view(), down_codes.view()).unwrap();
-    let (mut saved, mut workspace) = (layer.saved(&stream).unwrap(), layer.workspace(&stream).unwrap());
-    assert_refused(
-        layer.forward(&stream, up.view(), out.view_mut(), &mut saved, &mut workspace),
-        "x",
-        Rule::Shape,
-    );
-    let short = layer.forward(&stream, x.view(), out.view_mut(), &mut saved.slice_mut(1..), &mut workspace);
-    assert_refused(short, "saved", Rule::Shape);
-    let mut longer = stream.alloc_zeros::<u8>(saved.len() + 1).unwrap();
-    let odd = layer.forward(&stream, x.view(), out.view_mut(), &mut longer.slice_mut(1..), &mut workspace);
-    assert_refused(odd, "saved", Rule::Memory);
-    let gradients = Gradients::new(out.view_mut(), &mut floats, dup.view_mut(), ddown.view_mut());
-    assert_refused(
-        layer.backward(&stream, x.view(), x.view(), gradients, &saved, &mut workspace),
-        "weights",
-        Rule::Value,
-    );
-    outputs.iter().map(Guarded::download).for_each(|output| assert_eq!(output, poison(output.shape())));
 }

@@ -3,9 +3,11 @@
 mod accuracy;
 mod autograd;
 mod gpu;
+mod gradients;
 mod overflow;
 mod problem;
 mod recipe;
+mod refusals;
 
 use fusewire_moe::reference::{Expert, Routing};
 use fusewire_moe::{DType, HostTensor, Rule, Shape};
@@ -72,6 +74,15 @@ fn the_reference_refuses_bad_input() {
     assert_refused(Routing::new(&[0; 4], &[0.0; 4], 3, 2), "ids", Rule::Shape);
     assert_refused(Routing::new(&[0; 4], &[0.0; 2], 2, 2), "gates", Rule::Shape);
     assert_refused(Routing::new(&[], &[], 2, usize::MAX), "experts", Rule::Limit);
+}
+
+#[test]
+fn an_i64_id_is_not_cut_to_its_low_half() {
+    let gates =
+        HostTensor::from_fn(Shape::new(DType::BF16, 2, 2), |token, choice| (2 * token + choice) as f32);
+    let routing = Routing::from_router(&[1, -1, 1_i64 << 32, 0], &gates, 2).unwrap();
+    assert_eq!((routing.choice_rows, routing.row_gates), (vec![1, -1, -1, 0], vec![3.0, 0.0, 0.0, 0.0]));
+    assert!(routing.fault);
 }
 
 #[test]

@@ -90,8 +90,13 @@ pub struct Buffers {
     pub outputs: [Guarded; 5],
     /// If there is one, the gradient of `up` is deferred.
     pub dproduct: Option<Guarded>,
+    /// Which of `dx`, `dgates`, `dup` and `ddown` are asked for, if they are asked for one by one.
+    pub asked: Option<[bool; 4]>,
+    frozen: bool,
     /// `saved` and the workspace.
     bytes: [Guarded; 2],
+    /// As much as the workspace.
+    poison: Guarded,
 }
 
 fn layer<'a>(
@@ -107,6 +112,10 @@ fn layer<'a>(
 
 impl Buffers {
     pub fn new(problem: &Problem, fp8: bool, placement: Placement) -> Self {
+        Self::with_frozen(problem, fp8, placement, false)
+    }
+
+    pub fn with_frozen(problem: &Problem, fp8: bool, placement: Placement, frozen: bool) -> Self {
         let (stream, Problem { top_k, experts, x, dy, up, down, .. }) = (gpu(), problem);
         let inputs = [x, dy, up, down].map(|tensor| Guarded::new(&stream, tensor, placement));
         let quantize = |stack: &Guarded| {
@@ -118,17 +127,31 @@ impl Buffers {
         };
         let quantized = fp8.then(|| [quantize(&inputs[2]), quantize(&inputs[3])]);
         let routing = Routing::new(&stream, x.shape().rows, *top_k, *experts).unwrap();
-        let layer = layer(&routing, &inputs, &quantized);
+        let layer = layer(&routing, &inputs, &quantized).frozen(frozen);
         let bytes = [layer.saved_len(), layer.workspace_len()].map(|len| Guarded::bytes(&stream, len));
+        let poison = Guarded::bytes(&stream, layer.workspace_len());
         let output = |like: &HostTensor| Guarded::poisoned(&stream, like.shape(), placement);
         let dgates = Guarded::floats(&stream, &vec![f32::NAN; problem.ids.len()]);
         let outputs = [output(x), output(x), dgates, output(up), output(down)];
         let (ids, gates) =
             (stream.clone_htod(&problem.ids).unwrap(), stream.clone_htod(&problem.gates).unwrap());
-        Self { stream, ids, gates, routing, inputs, quantized, outputs, dproduct: None, bytes }
+        Self {
+            stream,
+            ids,
+            gates,
+            routing,
+            inputs,
+            quantized,
+            outputs,
+            dproduct: None,
+            asked: None,
+            frozen,
+            bytes,
+            poison,
+        }
     }
 
-    /// Enqueues the routing and both passes. The workspace is wiped between the passes.
+    /// Enqueues the routing and both passes. The workspace is poisoned between the passes.
     pub fn step(&mut self, accumulate: bool) -> Result<()> {
         let Self {
             stream,
@@ -139,15 +162,23 @@ impl Buffers {
             ..
         } = self;
         routing.update(stream, &self.ids, &self.gates)?;
-        let (layer, [x, dy, ..]) = (layer(routing, inputs, &self.quantized), &*inputs);
+        let (layer, [x, dy, ..]) = (layer(routing, inputs, &self.quantized).frozen(self.frozen), &*inputs);
         layer.forward(stream, x.view(), y.view_mut(), &mut saved.bytes_mut(), &mut workspace.bytes_mut())?;
-        stream.memset_zeros(&mut workspace.bytes_mut())?;
-        let gradients = match &mut self.dproduct {
-            Some(dproduct) => {
-                Gradients::deferring_up(dx.view_mut(), dgates, dproduct.view_mut(), ddown.view_mut())
-            }
-            None => Gradients::new(dx.view_mut(), dgates, dup.view_mut(), ddown.view_mut()),
-        };
+        stream.memcpy_dtod(&self.poison.bytes_view(), &mut workspace.bytes_mut())?;
+        let gradients =
+            match (self.asked, &mut self.dproduct) {
+                (Some(asked), _) => {
+                    let askers = [Gradients::dx, Gradients::dgates, Gradients::dup, Gradients::ddown];
+                    let all = askers.into_iter().zip([dx, dgates, dup, ddown]).zip(asked);
+                    all.fold(Gradients::none(), |gradients, ((ask, out), is_asked)| {
+                        if is_asked { ask(gradients, out.view_mut()) } else { gradients }
+                    })
+                }
+                (None, Some(dproduct)) => {
+                    Gradients::deferring_up(dx.view_mut(), dgates, dproduct.view_mut(), ddown.view_mut())
+                }
+                (None, None) => Gradients::new(dx.view_mut(), dgates, dup.view_mut(), ddown.view_mut()),
+            };
         let (gradients, saved) = (gradients.accumulate(accumulate), saved.bytes_view());
         layer.backward(stream, x.view(), dy.view(), gradients, &saved, &mut workspace.bytes_mut())?;
         let Some(dproduct) = &self.dproduct else { return Ok(()) };

@@ -1,0 +1,117 @@
+//! `saved` and the workspace while a pass runs, and views of the activations in them.
+
+use fusewire_core::cudarc::driver::CudaStream;
+use fusewire_core::kernel::Call;
+use fusewire_core::{
+    Buffer, BufferMut, Direction, Part, Quantized, Result, Shape, Shaped, Tensor, TensorMut, ensure,
+};
+use fusewire_grouped_gemm::Operand;
+
+use crate::memory::{Activation, Extents, Form, Home, Memory, padded_len};
+
+/// `saved`, as each pass has it.
+pub(crate) enum Saved<'a> {
+    Written(BufferMut<'a, u8>),
+    Read(Buffer<'a, u8>),
+}
+
+/// Activations overlay each other, so a pass must use them in the order of [`memory`](crate::memory)'s table.
+pub(crate) struct Buffers<'a> {
+    extents: Extents,
+    memory: Memory,
+    saved: u64,
+    workspace: u64,
+    writes_saved: bool,
+    /// It keeps both buffers bound.
+    _call: Call<'a>,
+}
+
+impl<'a> Buffers<'a> {
+    pub fn bind(
+        stream: &'a CudaStream,
+        extents: Extents,
+        memory: Memory,
+        saved: Saved<'a>,
+        workspace: BufferMut<'a, u8>,
+    ) -> Result<Self> {
+        let (mut call, writes_saved) = (Call::new(stream)?, matches!(saved, Saved::Written(_)));
+        let saved = match saved {
+            Saved::Written(saved) => (saved.len(), call.write_buffer("saved", saved, 0)?),
+            Saved::Read(saved) => (saved.len(), call.read_buffer("saved", saved, 0)?),
+        };
+        let workspace = (workspace.len(), call.write_buffer("workspace", workspace, 0)?);
+        let saved = check("saved", saved, memory.len(Home::Saved))?;
+        let workspace = check("workspace", workspace, memory.len(Home::Workspace))?;
+        Ok(Self { extents, memory, saved, workspace, writes_saved, _call: call })
+    }
+
+    pub fn read(&self, activation: Activation) -> Result<Tensor<'_>> {
+        self.input(activation, None, 0, self.extents.shape(activation))
+    }
+
+    pub fn write(&self, activation: Activation) -> Result<TensorMut<'_>> {
+        self.output(activation, None, 0, self.extents.shape(activation))
+    }
+
+    pub fn write_codes(
+        &self,
+        activation: Activation,
+        directions: &[Direction],
+    ) -> Result<Quantized<TensorMut<'_>>> {
+        self.codes(activation, directions, |form, skip, shape| self.output(activation, form, skip, shape))
+    }
+
+    /// What a product reads of an activation: these directions of its codes, if the layer is FP8.
+    pub fn operand(&self, activation: Activation, directions: &[Direction]) -> Result<Operand<'_>> {
+        if !self.extents.fp8 {
+            return self.read(activation).map(Operand::from);
+        }
+        self.codes(activation, directions, |form, skip, shape| self.input(activation, form, skip, shape))
+            .map(Operand::from)
+    }
+
+    fn codes<T: Shaped>(
+        &self,
+        activation: Activation,
+        directions: &[Direction],
+        view: impl Fn(Form, usize, Shape) -> Result<T>,
+    ) -> Result<Quantized<T>> {
+        let layout = self.extents.layout(activation)?;
+        directions.iter().try_fold(Quantized::new(layout), |codes, &direction| {
+            let (data, scales) = (layout.data_shape(direction), layout.scale_shape(direction));
+            let part = Part::new(view(Some(direction), 0, data)?);
+            codes.with(direction, part.with_scale_inv(view(Some(direction), padded_len(data), scales)?))
+        })
+    }
+
+    /// The `shape` that starts `skip` bytes into a tensor's place.
+    fn input(&self, activation: Activation, form: Form, skip: usize, shape: Shape) -> Result<Tensor<'_>> {
+        let (_, start) = self.start(activation, form);
+        // SAFETY: the place was sized for the shape, and its buffer holds it and is bound while the view lasts.
+        unsafe { Tensor::from_raw(start + skip as u64, shape, shape.cols) }
+    }
+
+    fn output(&self, activation: Activation, form: Form, skip: usize, shape: Shape) -> Result<TensorMut<'_>> {
+        let (home, start) = self.start(activation, form);
+        assert!(self.writes_saved || home == Home::Workspace, "the backward pass only reads `saved`");
+        // SAFETY: as for an input, and the buffer is bound for writing. The arguments of one call are live together, so
+        // their places are disjoint.
+        unsafe { TensorMut::from_raw(start + skip as u64, shape, shape.cols) }
+    }
+
+    fn start(&self, activation: Activation, form: Form) -> (Home, u64) {
+        let place = self.memory.place(activation, form);
+        let buffer = match place.home() {
+            Home::Saved => self.saved,
+            Home::Workspace => self.workspace,
+        };
+        (place.home(), buffer + place.offset as u64)
+    }
+}
+
+/// Returns the start, which is not rounded up, so that the bytes mean the same wherever they are moved.
+fn check(argument: &'static str, (len, start): (usize, u64), needed: usize) -> Result<u64> {
+    ensure!(len >= needed, Shape, argument, "has {len} bytes, but the layer's {argument}_len is {needed}");
+    ensure!(start.is_multiple_of(16), Memory, argument, "starts at {start:#x}, but needs a multiple of 16");
+    Ok(start)
+}

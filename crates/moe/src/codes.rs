@@ -1,0 +1,91 @@
+//! From the tokens to the FP8 codes of their routed rows.
+
+use bytemuck::{Pod, Zeroable};
+use fusewire_core::cudarc::driver::CudaStream;
+use fusewire_core::jit::Unit;
+use fusewire_core::kernel::{Block, Call, Coverage, Kernel, Matrix, Program, Side};
+use fusewire_core::reference::ScaleRule;
+use fusewire_core::{
+    DType, Direction, Quantized, Result, Shaped, Tensor, TensorMut, constants, embed, ensure, mirror,
+    variants,
+};
+
+use crate::{Routing, checks, fp8};
+
+const THREADS: u32 = 256;
+/// The threads that share a block of 128 columns.
+const TEAM: u64 = 16;
+
+/// Casts the routed rows of `x`, which is BF16, to E4M3 in 1x128 blocks.
+///
+/// All rows of a token have the same rowwise codes, so those are made once and scattered. Columnwise blocks span tokens
+/// and need a gather, which then gives the rowwise codes too for no more than a scatter costs.
+pub fn dispatch_codes(
+    stream: &CudaStream,
+    x: Tensor<'_>,
+    routing: &Routing,
+    out: Quantized<TensorMut<'_>>,
+) -> Result<()> {
+    x.shape().must_hold("x", &[DType::BF16])?;
+    let rows = checks::tokens(x.shape(), routing.tokens(), routing.top_k())?;
+    let (layout, wanted) = (out.layout(), fp8::routed_layout(rows, routing.groups().count())?);
+    ensure!(layout == wanted, Value, "out", "is {layout}, but must be {wanted}");
+    if out.part(Direction::Columnwise).is_some() {
+        return fp8::cast(x).groups(routing.groups()).gather(routing.row_tokens()).run(stream, out);
+    }
+    out.required("out", Direction::Rowwise)?;
+
+    let mut call = Call::new(stream)?;
+    let params @ Params { tokens, out, .. } = Params {
+        tokens: call.read("x", x)?,
+        out: call.write_quantized("out", out)?.sides[Direction::Rowwise as usize],
+        rows: call.read_buffer("routing", routing.choice_rows().into(), 0)?,
+        rule: ScaleRule::new(0.0, true)?.propagate_infinity(true),
+        top_k: routing.top_k() as u32,
+        unused: 0,
+    };
+    let aligned = tokens.has_whole_lines() && out.data.is_aligned(8);
+    let teams = u64::from(tokens.rows) * u64::from(out.scales.blocks);
+    // SAFETY: `out` has the tokens' columns and the routing's rows, with a scale for each block. Only the sort writes a
+    // routing's rows, and it keeps them inside `out` or at -1.
+    unsafe { call.launch(call.load(Config { aligned })?, (teams * TEAM).div_ceil(THREADS.into()), &params) }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Params {
+    tokens: Matrix,
+    out: Side,
+    rows: u64,
+    rule: ScaleRule,
+    top_k: u32,
+    unused: u32,
+}
+
+mirror!(Params { tokens, out, rows, rule, top_k, unused });
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Config {
+    aligned: bool,
+}
+
+impl Kernel for Config {
+    type Params = Params;
+
+    fn program() -> &'static Program<Self> {
+        static PROGRAM: Program<Config> = Program::new(embed!("moe" / "dispatch_codes.cu"), &[]);
+        &PROGRAM
+    }
+
+    fn constants(&self) -> Vec<(&'static str, String)> {
+        constants!(ALIGNED = self.aligned)
+    }
+
+    fn block(&self) -> Block {
+        Block::of(THREADS)
+    }
+}
+
+pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
+    coverage.select(variants!(Config { aligned: &[false, true] }))
+}

@@ -1,0 +1,54 @@
+// Casts each token to FP8 in 1x128 blocks, once, and copies its codes and scales to the rows of its choices. Half a warp
+// has one block of one token.
+//
+// Constants: ALIGNED (every eight columns of the tokens and of the codes can be moved as one word).
+#include "common/line_io.cuh"
+#include "common/scales.cuh"
+#include "common/scaling.cuh"
+
+struct Params {
+  Matrix tokens;
+  Side out;
+  const u32* rows;  // of each choice, or NONE
+  ScaleRule rule;
+  u32 top_k, unused;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+constexpr Scaling BLOCKS = Scaling::Block1x128;
+constexpr u32 TEAM = Scheme<BLOCKS>::LENGTH / 8;
+
+// The largest magnitude in the lines of this thread's team, skipping NaN.
+DEVICE float team_amax(const Line<BF16>& line) {
+  float amax = 0;
+  UNROLL for (u32 j = 0; j < 8; ++j) amax = fmaxf(amax, fabsf(line[j]));
+  UNROLL for (u32 bit = 1; bit < TEAM; bit *= 2) amax = fmaxf(amax, from_partner(amax, bit));
+  return amax;
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void dispatch_codes(const __grid_constant__ Params p) {
+  await_earlier_kernels();
+  const u64 worker = u64(blockIdx.x) * THREADS + threadIdx.x, team = worker / TEAM;
+  const u32 token = team / p.out.scales.blocks, block = team - u64(token) * p.out.scales.blocks;
+  const u32 member = threadIdx.x % TEAM, col = (block * TEAM + member) * 8;
+  const bool is_token = token < p.tokens.rows;
+  const u32 count = is_token ? left_of(p.tokens.cols, col, 8) : 0;
+  const auto row_of = [&](u32 choice) {
+    return is_token && choice < p.top_k ? p.rows[token * p.top_k + choice] : NONE;
+  };
+
+  const Line<BF16> line = load_line<BF16, ALIGNED>(p.tokens.row(token), col, count);
+  u32 own_row = row_of(member);
+  const float scale = p.rule.scale<E4M3>(team_amax(line), BF16::LARGEST);
+  const Line<E4M3> codes = make_line<E4M3>([&](u32 j) { return line[j] * scale; });
+
+  // Each member fetches the row of one choice and stores its scale. All then store their codes in each of those rows.
+  for (u32 first = 0; first < p.top_k; first += TEAM, own_row = row_of(first + member)) {
+    if (own_row != NONE) p.out.scales.at<BLOCKS>(ROWS, own_row, block) = __frcp_rn(scale);
+    for (u32 owner = 0; owner < min(TEAM, p.top_k - first); ++owner) {
+      const u32 row = __shfl_sync(ALL_LANES, own_row, owner, TEAM);
+      store_line<E4M3, ALIGNED>(p.out.data.row(row), col, codes, row == NONE ? 0 : count);
+    }
+  }
+  p.out.scales.zero_padding<BLOCKS>(ROWS, worker, u64(gridDim.x) * THREADS);
+}
