@@ -21,7 +21,8 @@
 using Scheduler = TileScheduler<Either<BLOCK_M == BOX_ROWS, RoundRobin, LeastLoaded>>;
 using Producer = TmaProducer<Either<A::GATHERED, NoLoader, TmaLoaderA>, Either<B::GATHERED, NoLoader, TmaLoaderB>>;
 using SecondProducer = Either<PROMOTES, ScaleProducer, GatherProducer>;
-using Mainloop = Either<PROMOTES, MainloopFp8, Mainloop16>;
+using Promotion = Either<SWAP_AB, SwappedPromotion, Either<OUTER_SCALES, OuterProductPromotion, RowPromotion>>;
+using Mainloop = Either<PROMOTES, MainloopFp8<Promotion>, Mainloop16>;
 using SwigluEpilogue = Either<PASS == Pass::Forward, SwigluForwardEpilogue, SwigluBackwardEpilogue>;
 using ChosenEpilogue = Either<EPILOGUE == Epilogue::DirectStore, DirectStoreEpilogue,
                               Either<EPILOGUE == Epilogue::TmaStore, TmaStoreEpilogue, SwigluEpilogue>>;
@@ -38,7 +39,7 @@ DEVICE void produce(const Params& p, SharedStorage& shared, u32 warp) {
     Scheduler().for_each_tile(p, [&](const WorkTile& tile) { queue.push(tile); });
     queue.push({});
   } else if (LOADER_WARPS > 0) {
-    SecondProducer producer(warp % 2);
+    SecondProducer producer(shared, warp % 2);
     for (WorkTile tile; queue.pop(tile);) producer.load(p, shared, tile);
   }
 }

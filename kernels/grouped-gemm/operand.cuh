@@ -51,6 +51,8 @@ struct ScaleView {
   const float* first;
   u32 line_shift, line_stride, k_block_stride;
 
+  DEVICE bool is_per_line() const { return line_shift == 0 && line_stride == 1; }
+
   // A stride above 1 goes with one scale for 128 x 128 codes, so this cannot overflow.
   DEVICE u32 offset_of(u32 line) const { return (line >> line_shift) * line_stride; }
 

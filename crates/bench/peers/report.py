@@ -28,9 +28,11 @@ def over(rows: Rows, peer: str | None) -> str:
 
 
 def target(name: str, rows: Rows) -> str:
-    words = {"over_peers": "x peer", "of_copy": "of copy"}
-    wanted = ", ".join(f"{least} {words[kind]}" for kind, least in TARGETS.get(name, {}).items())
-    return wanted + ("" if name not in TARGETS or judge(rows, rows, TARGETS[name])[0] else ", **missed**")
+    """The targets that these tables' own peers can be held against. The layer's are set against other rivals."""
+    words = {"over_peers": "x peer", "of_copy": "of copy", "of_dense": "of dense"}
+    wanted = {kind: least for kind, least in TARGETS.get(name, {}).items() if kind in words}
+    text = ", ".join(f"{least} {words[kind]}" for kind, least in wanted.items())
+    return text + ("" if not wanted or judge(rows, rows, wanted)[0] else ", **missed**")
 
 
 def memory(results: dict[str, Rows]) -> Table:
@@ -52,13 +54,12 @@ def gemm(results: dict[str, Rows]) -> Table:
 
 
 def layer(results: dict[str, Rows]) -> Table:
-    yield "Workload", "Run by", "µs", "TFLOP/s", "Peak, MiB", "Of that, activations", "Over the peer", "Target"
+    yield "Workload", "Run by", "µs", "TFLOP/s", "Peak, MiB", "Of that, activations", "Over the peer"
     for name, rows in results.items():
         if family(name) == "layer":
             for peer, row in sorted(rows.items()):
                 figures = (row.get(key, "") for key in ("us", "tflop_s", "peak_mib", "activation_mib"))
-                against = (over(rows, fastest_rival(rows)), target(name, rows)) if peer == OURS else ("", "")
-                yield f"`{name}`", peer, *figures, *against
+                yield f"`{name}`", peer, *figures, over(rows, fastest_rival(rows)) if peer == OURS else ""
 
 
 def built(results: dict[str, Rows]) -> Table:

@@ -98,6 +98,7 @@ impl<'a> GroupedGemm<'a, '_> {
             cutlass: self.cutlass.is_some(),
             loads: load_obstacle(&operands, || device.arch == Arch::HOPPER && lacks_descriptor_fence()),
             stores: out.obstacle("out").or((!whole_chunks).then_some(Obstacle::PartialChunks)),
+            b_line_scales: product.b_line_scales,
             output: dtypes[2],
             gelu: product.gelu,
             accumulate: product.accumulate,

@@ -98,7 +98,7 @@ impl Config {
     pub const PORTABLE: Self =
         Self { backend: Backend::Portable, tile_rows: 128, cluster: 1, stages: 3, band: 16 };
 
-    /// The config that a call uses unless it is given another.
+    /// The config that a call starts from unless it is given another. Its [`Plan`](crate::Plan) has the one that runs.
     pub fn choose(problem: &Problem, device: &Device) -> Self {
         if device.arch != Arch::HOPPER {
             return Self::PORTABLE;
@@ -134,8 +134,12 @@ impl Config {
     pub(crate) fn shared_bytes(&self, col_scales: bool, epilogue_stages: usize) -> usize {
         let stage = (BLOCK_N + self.tile_rows) * TensorMap::BOX_BYTES;
         let scale_stages = 512 / self.tile_rows;
-        let scales =
-            scale_stages * (self.tile_rows + if col_scales { BLOCK_N } else { 4 }) * size_of::<f32>();
+        let of_cols = match (col_scales, self.tile_rows) {
+            (false, _) => 4,
+            (true, 256) => 4 * BLOCK_N,
+            (true, _) => BLOCK_N,
+        };
+        let scales = scale_stages * (self.tile_rows + of_cols) * size_of::<f32>();
         let barriers_and_queue = 16 * (self.stages + scale_stages) + 144;
         (self.stages * stage + 2 * epilogue_stages * BOX + scales + barriers_and_queue).next_multiple_of(1024)
     }

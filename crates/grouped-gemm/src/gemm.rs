@@ -209,6 +209,10 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             bias.must_hold("bias", DType::WIDE)?;
             bias.must_be("bias", Shape::new(bias.dtype, groups, n))?;
         }
+        if let Some(dbias) = self.dbias.as_ref().map(Shaped::shape) {
+            dbias.must_hold("dbias", DType::WIDE)?;
+            dbias.must_be("dbias", Shape::new(dbias.dtype, groups, n))?;
+        }
         if let Some(saved) = &self.gelu {
             ensure!(
                 saved.listed() == out.listed(),

@@ -5,7 +5,7 @@ use std::fmt;
 use fusewire_core::jit::Arch;
 use fusewire_core::{DType, Device};
 
-use crate::config::{Backend, Config, Problem};
+use crate::config::{Backend, Config, Pass, Problem};
 
 /// What a product will launch, from [`GroupedGemm::plan`](crate::GroupedGemm::plan). It prints as the kernel, its
 /// tiles, its epilogue, and what kept it from a faster one.
@@ -70,6 +70,8 @@ pub(crate) struct Request {
     /// Why TMA cannot load the inputs, and why it cannot store the output.
     pub loads: Option<Obstacle>,
     pub stores: Option<Obstacle>,
+    /// Whether B is FP8 with a scale for every line.
+    pub b_line_scales: bool,
     pub output: DType,
     pub gelu: bool,
     pub accumulate: bool,
@@ -78,7 +80,7 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    /// A product of aligned operands that overwrites a 16-bit output.
+    /// A product of aligned operands, with the usual scales in FP8, that overwrites a 16-bit output.
     pub fn plain(problem: Problem, device: Device) -> Self {
         Self {
             problem,
@@ -87,6 +89,7 @@ impl Request {
             cutlass: false,
             loads: None,
             stores: None,
+            b_line_scales: problem.dtype.bits() == 8 && problem.pass == Pass::Wgrad,
             output: DType::BF16,
             gelu: false,
             accumulate: false,
@@ -104,7 +107,7 @@ impl Request {
         if self.cutlass {
             return (Choice::Cutlass, None);
         }
-        let config = self.config.unwrap_or_else(|| Config::choose(&self.problem, &self.device));
+        let config = self.config.unwrap_or_else(|| self.own_config());
         let obstacle = match config.backend {
             Backend::Hopper => self.loads,
             Backend::Portable if self.device.arch == Arch::HOPPER => Some(Obstacle::Requested),
@@ -115,6 +118,14 @@ impl Request {
         }
         let (epilogue, obstacle) = self.epilogue();
         (Choice::Hopper(config, epilogue), obstacle)
+    }
+
+    /// Beside the scales of every line of B, the highest tiles have room for their last stage or for a second
+    /// buffer in the epilogue. Their mainloop is slow enough to need the buffer more.
+    fn own_config(&self) -> Config {
+        let config = Config::choose(&self.problem, &self.device);
+        let is_cramped = self.b_line_scales && config.tile_rows == 256;
+        Config { stages: config.stages - usize::from(is_cramped), ..config }
     }
 
     fn epilogue(&self) -> (Epilogue, Option<Obstacle>) {
@@ -141,9 +152,28 @@ impl Plan {
     /// For a call with no groups.
     pub(crate) const NOTHING: Self = Self { kernel: Choice::Nothing, separate_swiglu: false, obstacle: None };
 
-    /// The plan for `problem` if its operands are aligned and it overwrites a 16-bit output. It needs no GPU.
+    /// The plan for `problem` on dense buffers at aligned addresses, with a 16-bit output that it overwrites. It needs
+    /// no GPU. The type is BF16, F16 or FP8, and FP8 has 1x128 scales for tokens and 128x128 for weights.
     pub fn of(problem: &Problem, device: &Device) -> Self {
-        Request::plain(*problem, *device).plan()
+        let Problem { pass, dtype, groups, rows, n, k, .. } = *problem;
+        if groups == 0 {
+            return Self::NOTHING;
+        }
+        // Columnwise FP8 has padded rows, so those never stand in the way.
+        let is_fp8 = dtype.bits() == 8;
+        let of_input = |name, (rows, cols): (usize, usize), is_padded: bool| match () {
+            () if rows == 0 || cols == 0 => Some(Obstacle::Empty(name)),
+            () => {
+                (!is_padded && !cols.is_multiple_of(128 / dtype.bits())).then_some(Obstacle::Unaligned(name))
+            }
+        };
+        let (a, b, out_cols) = match pass {
+            Pass::Forward => (of_input("x", (rows, k), false), of_input("weights", (n, k), false), n),
+            Pass::Dgrad => (of_input("dy", (rows, n), false), of_input("weights", (n, k), is_fp8), k),
+            Pass::Wgrad => (of_input("dy", (rows, n), is_fp8), of_input("x", (rows, k), is_fp8), k),
+        };
+        let stores = (!out_cols.is_multiple_of(8)).then_some(Obstacle::Unaligned("out"));
+        Request { loads: a.or(b), stores, ..Request::plain(*problem, *device) }.plan()
     }
 
     /// The kernel that runs, and its tiles. There is none where CUTLASS is selected, or there are no groups.
@@ -203,7 +233,6 @@ impl fmt::Display for Obstacle {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Pass;
 
     fn request(dtype: DType) -> Request {
         Request::plain(Problem::new(Pass::Forward, dtype, 64, 1 << 16, 4096, 4096), Device::H100)
@@ -233,6 +262,18 @@ mod tests {
             let plan = request.plan();
             assert!(matches!(plan.kernel, Choice::Portable(_)) && !plan.is_fallback(), "{plan}");
         }
+    }
+
+    #[test]
+    fn a_plan_from_shapes_sees_what_dense_rows_rule_out() {
+        let of = |pass, dtype, groups, n, k| {
+            Plan::of(&Problem::new(pass, dtype, groups, 4096, n, k), &Device::H100)
+        };
+        assert_eq!(of(Pass::Forward, DType::BF16, 0, 64, 64).config(), None);
+        assert!(of(Pass::Forward, DType::BF16, 8, 4096, 4100).is_fallback());
+        assert!(of(Pass::Forward, DType::E4M3, 8, 4096, 4104).is_fallback());
+        assert!(!of(Pass::Wgrad, DType::E4M3, 8, 4096, 4104).is_fallback());
+        assert!(of(Pass::Forward, DType::BF16, 8, 4097, 4096).to_string().contains("direct store"));
     }
 
     #[test]

@@ -129,6 +129,7 @@ const HEADERS: &[File] = &[
     embed!("grouped-gemm" / "hopper/load_tma.cuh"),
     embed!("grouped-gemm" / "hopper/mainloop.cuh"),
     embed!("grouped-gemm" / "hopper/mainloop_fp8.cuh"),
+    embed!("grouped-gemm" / "hopper/promotion.cuh"),
     embed!("grouped-gemm" / "hopper/scheduler.cuh"),
     embed!("grouped-gemm" / "hopper/shared_storage.cuh"),
     embed!("grouped-gemm" / "hopper/stage_reader.cuh"),
@@ -274,14 +275,14 @@ pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
     let portable = variants!(Portable { product: &products, aligned: &[false, true] });
     let mut hopper = Vec::new();
     for &product in &products {
-        let Product { pass, dtypes, storages, gelu, accumulate, .. } = product;
+        let Product { pass, dtypes, storages, b_line_scales, gelu, accumulate, .. } = product;
         let swiglus: &[_] = if storages[2] == Storage::Packed { &[Some(true), None] } else { &[None] };
         for (&swiglu, tokens) in
             swiglus.iter().flat_map(|swiglu| [1, 64, 96, 1024].map(|tokens| (swiglu, tokens)))
         {
             let problem = Problem::new(pass, dtypes[0], 128, 128 * tokens, 4096, 4096);
             let plain = Request::plain(problem.gathered(storages[0] == Storage::Gathered), Device::H100);
-            let plan = Request { output: dtypes[2], gelu, accumulate, swiglu, ..plain }.plan();
+            let plan = Request { b_line_scales, output: dtypes[2], gelu, accumulate, swiglu, ..plain }.plan();
             if let (Choice::Hopper(config, epilogue), false) = (plan.kernel, plan.separate_swiglu) {
                 hopper.push(Hopper::new(product, config, epilogue, &Device::H100));
             }

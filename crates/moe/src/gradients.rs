@@ -53,6 +53,7 @@ impl<'a> Gradients<'a> {
 
     /// As [`new`](Self::new), with [`dproduct`](Self::dproduct) in place of `dup`. `saved` and the workspace can then be
     /// freed before `dup` is allocated, and `dx` is ready one product sooner.
+    #[doc(alias = "gate_up_proj")]
     pub fn deferring_up(
         dx: TensorMut<'a>,
         dgates: impl Into<BufferMut<'a, f32>>,

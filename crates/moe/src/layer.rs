@@ -11,7 +11,7 @@ use fusewire_core::{
     Buffer, BufferMut, DType, Device, Direction, Error, Result, Rule, Shape, Shaped, Tensor, TensorMut, View,
     ViewMut, ensure, warm_up,
 };
-use fusewire_grouped_gemm::{Config, GroupedGemm, Operand, Pass, Problem, Swiglu};
+use fusewire_grouped_gemm::{GroupedGemm, Operand, Pass, Plan, Problem, Swiglu};
 
 use crate::buffers::{Buffers, Saved};
 use crate::gate_grads::gate_grads;
@@ -253,7 +253,8 @@ impl<'a> Layer<'a> {
     }
 
     /// The routed rows of `tokens`, as the first input of a product. FP8 routes them in the cast. In 16 bits the
-    /// product gathers, unless its blocks would share those loads: that saves more than a copy to `activation` costs.
+    /// product gathers, unless the blocks of the first product would share those loads: that saves more than a copy to
+    /// `activation` costs.
     fn routed<'t>(
         &'t self,
         stream: &CudaStream,
@@ -269,8 +270,17 @@ impl<'a> Layer<'a> {
         }
         let Extents { dtype, experts, hidden, inner, .. } = self.extents;
         let expected = groups.expected_rows().unwrap_or(rows.len());
-        let problem = Problem::new(Pass::Forward, dtype, experts, expected, 2 * inner, hidden);
-        if Config::choose(&problem, &Device::of(stream.context())?).cluster == 1 {
+        let problem = Problem::new(
+            Pass::Forward,
+            dtype,
+            experts,
+            expected.max(1),
+            2 * inner,
+            hidden.next_multiple_of(8),
+        );
+        // Only the choice of tiles matters here, which an odd width leaves alone.
+        let plan = Plan::of(&problem, &Device::of(stream.context())?);
+        if plan.config().is_none_or(|config| config.cluster == 1) {
             return Ok(Operand::gather(tokens, rows));
         }
         dispatch(stream, tokens, self.routing, buffers.write(activation)?)?;

@@ -132,6 +132,7 @@ impl Routing {
     }
 
     /// The gate of each row, or 0 for a spare row.
+    #[doc(alias = "routing_weights")]
     pub fn row_gates(&self) -> &CudaSlice<f32> {
         &self.row_gates
     }

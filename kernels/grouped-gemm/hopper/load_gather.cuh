@@ -40,7 +40,7 @@ class TokenIndices {
 
 class GatherProducer {
  public:
-  DEVICE explicit GatherProducer(u32) {}
+  DEVICE GatherProducer(SharedStorage&, u32) {}
 
   DEVICE void load(const Params& p, SharedStorage& shared, const WorkTile& tile) {
     if constexpr (A::K_MAJOR) {

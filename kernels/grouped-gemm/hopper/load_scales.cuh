@@ -1,5 +1,5 @@
 // The two warps that load FP8 scales. A ragged start breaks TMA's alignment on a row of scales, so they pass through
-// registers. The warps take turns at the k-blocks, and each has its loads in flight before it waits for the stage.
+// registers. The warps take turns at the k-blocks, and each has its loads in flight before it waits for a buffer.
 #pragma once
 #include "common/memory.cuh"
 #include "grouped-gemm/hopper/shared_storage.cuh"
@@ -8,18 +8,23 @@
 // are short of issue slots, so all that can be is worked out once.
 template <u32 COUNT> class LaneScales {
  public:
-  // Lines from `end` on repeat the last.
-  DEVICE LaneScales(const ScaleView& view, u32 first, u32 end) : view(view) {
-    UNROLL for (u32 i = 0; i < COUNT; ++i) {
-      offsets[i] = view.offset_of(min(first + i * WARP + lane_id(), end - 1));
-      values[i] = 1;
-    }
+  // Lines from `end` on feed only accumulators that are dropped.
+  DEVICE LaneScales(const ScaleView& view, u32 first, u32 end)
+      : view(view), line(COUNT > 1 ? first + lane_id() : first), end(end) {
+    UNROLL for (float& value : values) value = 1;
   }
 
   DEVICE void fetch(u32 k_block) {
     if (!view.first) return;
     const float* first = view.first + u64(k_block) * view.k_block_stride;
-    UNROLL for (u32 i = 0; i < COUNT; ++i) values[i] = load<float>(advanced(first, offsets[i], sizeof(float)));
+    if (COUNT > 1 && view.is_per_line()) {
+      const float* own = advanced(first, line, sizeof(float));
+      UNROLL for (u32 i = 0; i < COUNT; ++i) if (i32(end - line) > i32(i * WARP)) values[i] =
+          load<float>(own + i * WARP);
+    } else {
+      UNROLL for (u32 i = 0; i < COUNT; ++i) values[i] =
+          load<float>(first + view.offset_of(min(line + i * WARP, end - 1)));
+    }
   }
 
   template <bool ON_M> DEVICE void put(float* scales, float factor) const {
@@ -27,11 +32,19 @@ template <u32 COUNT> class LaneScales {
         values[i] * factor;
   }
 
+  // As a chunk for each line, whose first half takes the scale's two TF32 terms.
+  DEVICE void put_split(float* chunks) const {
+    UNROLL for (u32 i = 0; i < COUNT; ++i) {
+      reinterpret_cast<float2*>(chunks)[2 * (i * WARP + lane_id())] = {values[i], tf32_remainder(values[i])};
+    }
+    fence_async_shared();
+  }
+
   float values[COUNT];
 
  private:
   const ScaleView view;
-  u32 offsets[COUNT];
+  const u32 line, end;
 };
 
 class ScaleProducer {
@@ -39,25 +52,34 @@ class ScaleProducer {
 
  public:
   // `warp` is 0 or 1.
-  DEVICE explicit ScaleProducer(u32 warp) : next(warp), state{warp} {}
+  DEVICE ScaleProducer(SharedStorage& shared, u32 warp) : next(warp), state{warp}, of_stage{warp} {
+    NO_UNROLL for (u32 stage = warp; OUTER_SCALES && stage < SCALE_STAGES; stage += 2) {
+      NO_UNROLL for (u32 i = lane_id(); i < 4 * BLOCK_N; i += WARP) shared.scales[stage].b[i] = 0;
+    }
+    __syncwarp();
+  }
 
   DEVICE void load(const Params& p, SharedStorage& shared, const WorkTile& tile) {
     const Problem& problem = tile.problem;
     LaneScales<BLOCK_M / WARP> a(p.a.scales<A::STORAGE>(problem, problem.m), tile.row, tile.row + tile.rows);
     LaneScales<B::LINE_SCALES ? BLOCK_N / WARP : 1> b(p.b.scales<B::STORAGE>(problem, problem.n), tile.col, problem.n);
 
-    NO_UNROLL for (; next < k_blocks_of(tile); next += 2, state.advance(), state.advance()) {
+    NO_UNROLL for (; next < k_blocks_of(tile); advance(), advance()) {
       a.fetch(k_block_at(tile, next)), b.fetch(k_block_at(tile, next));
       shared.scale_pipeline.producer_acquire(state);
       ScaleStage& stage = shared.scales[state.index];
       a.put<!SWAP_AB>(stage.a, B::LINE_SCALES ? 1 : b.values[0]);
-      if (B::LINE_SCALES) b.put<SWAP_AB>(stage.b, 1);
-      arrive_as_warp(shared.scale_pipeline.full[state.index]);
+      if (OUTER_SCALES) b.put_split(stage.b);
+      if (B::LINE_SCALES && SWAP_AB) b.put<true>(stage.b, 1);
+      arrive_as_warp(shared.stage_pipeline.full[of_stage.index]);
     }
     next -= k_blocks_of(tile);
   }
 
  private:
+  DEVICE void advance() { ++next, state.advance(), of_stage.advance(); }
+
   u32 next;  // this warp's next k-block, counted from the tile's first
   PipelineState<SCALE_STAGES> state;
+  PipelineState<STAGES> of_stage;
 };

@@ -14,22 +14,24 @@ class Mainloop16 {
     const Subtile first = subtile_of(consumer, 0, 2 * COUNT);
     stages.wait();
     if constexpr (A::K_MAJOR) {
-      stages.issue<false>(accumulators, first);
+      stages.issue<COUNT, true>(accumulators, first, 0);
     } else {
       // Instructions that would meet only leading zeros are left out.
       with_constant<1, WGMMAS_PER_BOX>(leading_zeros(tile) / 16 + 1, [&](auto n) {
-        stages.issue<false, decltype(n)::VALUE - 1>(accumulators, first);
+        stages.issue<COUNT, true, decltype(n)::VALUE - 1>(accumulators, first, 0);
       });
     }
+    wgmma_commit();
     NO_UNROLL for (u32 i = 1; i < k_blocks_of(tile); ++i) {
       const u32 before = stages.advance();
       stages.wait();
-      stages.issue<true>(accumulators, first);
+      stages.issue<COUNT, false>(accumulators, first, 1);
+      wgmma_commit();
       wgmma_wait<1>();
       stages.release(before);
     }
     wgmma_wait<0>();
-    fence_operands(accumulators);
+    fence_operands<COUNT>(accumulators);
     stages.release(stages.advance());
   }
 

@@ -81,9 +81,12 @@ class RowSplit {
   const u32 rows, low_steps, low_tiles;
 };
 
-// A tile's time, in k-blocks of 16 rows. A low tile still waits for its 128 lines of B, and the epilogue costs
-// about one more k-block.
-DEVICE u32 cost_of(u32 rows, u32 k_blocks) { return max(ceil_div(rows, 16), 7u) * (k_blocks + 1); }
+// A tile's time, in units of the kernel's own. Errors here do more than leave the clusters uneven: tiles that should share
+// k-blocks in L2 drift apart. A low tile still waits for its 128 lines of B, and the epilogue costs about one k-block.
+DEVICE u32 cost_of(u32 rows, u32 k_blocks) {
+  const u32 of_k_block = SWAP_AB ? max(ceil_div(rows, 16), 7u) : 4 + 7 * ceil_div(rows, M_STEP);
+  return of_k_block * (k_blocks + 1);
+}
 
 // Longer tiles count as this long, which keeps 32 costs inside an assignment.
 constexpr u32 MOST_K_BLOCKS = 1 << 13;

@@ -14,10 +14,13 @@ struct Stage {
   Box a[BLOCK_M / BOX_ROWS];
 };
 
+// Whether the tensor core multiplies the scales of A by those of B: see `OuterProductPromotion`.
+constexpr bool OUTER_SCALES = B::LINE_SCALES && !SWAP_AB;
+
 // The scales of one k-block. Where a single scale covers all of B, it is multiplied into `a` already.
 struct alignas(16) ScaleStage {
   float a[BLOCK_M];
-  float b[B::LINE_SCALES ? BLOCK_N : 4];
+  float b[OUTER_SCALES ? 4 * BLOCK_N : B::LINE_SCALES ? BLOCK_N : 4];
 
   // On the N side, the four of every 16 lines that one thread has are kept together.
   template <bool ON_M> static DEVICE u32 place_of(u32 line) {
@@ -25,8 +28,10 @@ struct alignas(16) ScaleStage {
   }
 };
 
-// Scales have a pipeline of their own, since the highest tiles leave no room for one set in every stage.
-constexpr u32 SCALE_STAGES = 512 / BLOCK_M;
+// The highest tiles leave no room for a set of scales in every stage, so scales go round in buffers of their own, an even
+// number for the two warps. Those warps acquire a buffer and then arrive at the full barrier of its stage. With no more
+// buffers than stages, a free buffer proves that this barrier's earlier phase is over.
+constexpr u32 SCALE_STAGES = (512 / BLOCK_M < STAGES ? 512 / BLOCK_M : STAGES) / 2 * 2;
 
 // Where a consumer's results wait to be stored.
 union EpilogueStorage {
@@ -39,12 +44,12 @@ struct SharedStorage {
   EpilogueStorage epilogue[CONSUMERS];
   ScaleStage scales[PROMOTES ? SCALE_STAGES : 1];
   Pipeline<STAGES> stage_pipeline;
-  Pipeline<SCALE_STAGES> scale_pipeline;
+  Pipeline<SCALE_STAGES> scale_pipeline;  // only its empty barriers are used
   Pipeline<2> tile_pipeline;
   WorkTile tiles[2];
 
   DEVICE void init() {
-    stage_pipeline.init(1 + (GATHERS ? LOADER_WARPS * WARP : 0), CLUSTER * CONSUMER_WARPS);
+    stage_pipeline.init(1 + (GATHERS ? LOADER_WARPS * WARP : PROMOTES), CLUSTER * CONSUMER_WARPS);
     if (PROMOTES) scale_pipeline.init(1, CONSUMER_WARPS);
     tile_pipeline.init(1, 1 + LOADER_WARPS + CONSUMER_WARPS);
     Barrier::publish();

@@ -12,21 +12,20 @@ class StageReader {
     if (GATHERS) fence_async_shared();
   }
 
-  // Starts the stage's instructions from the FIRST on, for the accumulators that begin at `subtile`. Without
-  // SCALE_D they are overwritten.
-  template <bool SCALE_D, u32 FIRST = 0, u32 COUNT> DEVICE void issue(float (&d)[COUNT], Subtile subtile) const {
-    const u32 stage = state.index * u32(sizeof(Stage) / 16);
-    const u32 row = stage + subtile.row * (BOX_BYTES / 16), col = stage + subtile.col * (BOX_BYTES / 16);
+  // Starts the stage's instructions from the FIRST on, for the COUNT accumulators that begin at `subtile`.
+  // The caller commits them.
+  template <u32 COUNT, bool FRESH, u32 FIRST = 0> DEVICE void issue(float* d, Subtile subtile, u32 scale_d) const {
+    const u32 row = offset + subtile.row * (BOX_BYTES / 16), col = offset + subtile.col * (BOX_BYTES / 16);
     wgmma_fence();
-    issue_one<SCALE_D>(d, a.at(row, FIRST), b.at(col, FIRST));
-    UNROLL for (u32 k = FIRST + 1; k < WGMMAS_PER_BOX; ++k) issue_one<true>(d, a.at(row, k), b.at(col, k));
-    wgmma_commit();
+    issue_one<COUNT, FRESH>(d, a.at(row, FIRST), b.at(col, FIRST), scale_d);
+    UNROLL for (u32 k = FIRST + 1; k < WGMMAS_PER_BOX; ++k) issue_one<COUNT, false>(d, a.at(row, k), b.at(col, k), 1);
   }
 
   // Moves on, and returns the stage that it has left, to be released once wgmma has read it.
   DEVICE u32 advance() {
     const u32 left = state.index;
     state.advance();
+    offset = state.index == 0 ? 0 : offset + u32(sizeof(Stage) / 16);
     return left;
   }
 
@@ -36,13 +35,14 @@ class StageReader {
   }
 
  private:
-  template <bool SCALE_D, u32 COUNT> static DEVICE void issue_one(float (&d)[COUNT], u64 a, u64 b) {
+  template <u32 COUNT, bool FRESH> static DEVICE void issue_one(float* d, u64 a, u64 b, u32 scale_d) {
     using Instruction = Either<SWAP_AB, Wgmma<B, A>, Wgmma<A, B>>;
-    Instruction::issue<2 * COUNT, SCALE_D>(d, SWAP_AB ? b : a, SWAP_AB ? a : b);
+    Instruction::issue<2 * COUNT, FRESH>(d, SWAP_AB ? b : a, SWAP_AB ? a : b, scale_d);
   }
 
   SharedStorage& shared;
   PipelineState<STAGES> state;
+  u32 offset = 0;  // of the stage, in chunks of 16 bytes
   const SmemDescriptor<A::K_MAJOR> a;
   const SmemDescriptor<B::K_MAJOR> b;
 };

@@ -24,7 +24,7 @@ struct Subtile {
 };
 constexpr u32 SUBTILE_ACCUMULATORS = BOX_ROWS * BOX_ROWS / WARPGROUP;  // in one thread
 
-// Swapped, each consumer has half the columns. Otherwise they take turns at whole rows, so that wgmma stays 128
+// Swapped, each consumer has half the columns. Otherwise they take turns at whole rows, so that wgmma can be 128
 // wide, and share only an odd last 64 rows by columns.
 DEVICE Subtile subtile_of(u32 consumer, u32 index, u32 rows) {
   if (!SWAP_AB && (index | 1) * BOX_ROWS < rows) return {(index / 2 * 2 + consumer) * BOX_ROWS, index % 2 * BOX_ROWS};

@@ -7,8 +7,26 @@ const FIRST_LAYER: &str = "moe/route.cu [THREADS=1024 SHARED_BYTES=0 CLUSTER=1 P
 const FIRST_LAYER_CAST: &str = "transpose/cast.cu [INPUT=BF16 OUTPUT=E4M3 FUSION=Fusion::None ACTIVATION=Relu \
                                 SCALING=Scaling::Block1x128 ROWWISE=true COLUMNWISE=true DBIAS=false";
 
-/// The names that `name` stands for in `recording`, with itself among them.
+/// The names that `name` stands for in `recording`.
 pub fn of(name: &str, recording: &str) -> Vec<String> {
+    of_gemm(name).unwrap_or_else(|| of_cast(name, recording))
+}
+
+/// The first release's highest FP8 tiles with a scale for every line of B. Those scales now take 3 KiB more, and
+/// unless a config names four stages, there are three.
+fn of_gemm(name: &str) -> Option<Vec<String>> {
+    if !(name.contains(" C_LINE_SCALES=true ") && name.contains(" TILE_ROWS=256 ")) {
+        return None;
+    }
+    let bytes: u32 = name.split_once("SHARED_BYTES=")?.1.split(' ').next()?.parse().ok()?;
+    let sized =
+        |name: &str, now: u32| name.replace(&format!("SHARED_BYTES={bytes}"), &format!("SHARED_BYTES={now}"));
+    let three_stages = name.replace(" STAGES=4 ", " STAGES=3 ").replace("EXIT_BOXES=1", "EXIT_BOXES=2");
+    let chosen = name.contains(" STAGES=4 ").then(|| sized(&three_stages, 187_392));
+    Some(chosen.into_iter().chain([sized(name, bytes.saturating_add(3072))]).collect())
+}
+
+fn of_cast(name: &str, recording: &str) -> Vec<String> {
     let mut names = vec![name.to_string()];
     if !(name.starts_with(FIRST_LAYER_CAST) && recording.contains(FIRST_LAYER)) {
         return names;

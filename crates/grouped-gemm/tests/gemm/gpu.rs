@@ -111,6 +111,28 @@ fn every_epilogue_of_the_highest_fp8_tiles() {
     cases.par_iter().for_each(Case::check);
 }
 
+/// K is long enough for the unrolled mainloop and its remainder, and the groups give tiles of every height.
+#[test]
+#[ignore = "needs a GPU"]
+fn every_promotion_of_the_highest_fp8_tiles() {
+    use Scaling::{Block1x128, Block128x128, PerTensor};
+    let device = Device::of(gpu().context()).unwrap();
+    let config = Plan::of(&Problem::new(Pass::Wgrad, DType::E4M3, 64, 1 << 16, 4096, 4096), &device).config();
+    let case = |pass, scalings: [Scaling; 2], n, k| {
+        let formats = scalings.map(|scaling| (DType::E4M3, Some(scaling)));
+        Case { config, ..Case::new(pass, formats, &[1, 100, 0, 180, 450, 1200], n, k) }
+    };
+    let cases = [
+        case(Pass::Forward, [Block1x128, Block128x128], 144, 1168),
+        case(Pass::Forward, [Block128x128, PerTensor], 144, 1168),
+        case(Pass::Forward, [Block128x128, Block1x128], 144, 656),
+        case(Pass::Wgrad, [Block1x128; 2], 432, 144),
+        case(Pass::Wgrad, [Block1x128, Block128x128], 432, 144),
+        Case { nan_group: Some(3), ..case(Pass::Wgrad, [Block1x128; 2], 432, 144) },
+    ];
+    cases.par_iter().for_each(Case::check);
+}
+
 fn odd_shapes_and_placements(library: Library) {
     use Placement::{Dense, Shifted, Strided};
     let shapes = [
