@@ -28,7 +28,7 @@ template <bool K_MAJOR> class SmemDescriptor {
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <u32 PENDING> DEVICE void wgmma_wait() {
-  asm volatile("wgmma[3]ait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 // Keeps the compiler from moving uses of the accumulators across a wait.

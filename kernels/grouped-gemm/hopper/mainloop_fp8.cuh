@@ -17,6 +17,8 @@ template <class Promotion> class MainloopFp8 {
   template <u32 COUNT> DEVICE void multiply(const WorkTile& tile, float (&accumulators)[COUNT]) {
     // Only tall tiles are common enough to be worth the code.
     constexpr u32 UNROLLED = COUNT > Promotion::TURN ? Promotion::UNROLLED : 1;
+    // The partial sums seem to live from tile to tile, and the direct store needs their registers.
+    if (EPILOGUE == Epilogue::DirectStore) partial = {}, promotion = {};
     stages.wait();
     _Pragma("unroll UNROLLED") for (u32 left = k_blocks_of(tile); left > 0; --left) {
       take_turns<0>(accumulators, left > 1);
@@ -34,14 +36,16 @@ template <class Promotion> class MainloopFp8 {
     const ScaleStage& scales = shared.scales[scale_state.index];
     const Subtile subtile = subtile_of(consumer, FIRST / SUBTILE_ACCUMULATORS, 2 * COUNT);
 
-    promotion.template multiply<INDEX>(scales, subtile, [&] { stages.issue<OWN, false>(partial, subtile, overwrite); });
+    // A single turn has none to overlap with.
+    const auto issue = [&] { stages.issue<OWN, SWAP_AB>(partial.sums, subtile, SWAP_AB ? 0 : overwrite); };
+    promotion.template multiply<INDEX>(scales, subtile, overwrite, issue);
     const u32 finished = IS_LAST ? stages.advance() : NONE;
     if (IS_LAST && continues) stages.wait();
 
     wgmma_wait<0>();
-    fence_operands<OWN>(partial);
+    fence_operands<OWN>(partial.sums);
     if (IS_LAST) stages.release(finished);
-    promotion.template apply<OWN>(scales, partial, accumulators + FIRST);
+    promotion.template apply<OWN>(scales, partial.sums, accumulators + FIRST);
     fence_operands<OWN>(accumulators + FIRST);
     if constexpr (!IS_LAST) take_turns<INDEX + 1>(accumulators, continues);
   }
@@ -50,6 +54,8 @@ template <class Promotion> class MainloopFp8 {
   StageReader stages;
   const u32 consumer, overwrite = opaque_zero();
   PipelineState<SCALE_STAGES> scale_state;
-  Promotion promotion;
-  float partial[Promotion::TURN] = {};
+  Promotion promotion = {};
+  struct {
+    float sums[Promotion::TURN];
+  } partial = {};
 };

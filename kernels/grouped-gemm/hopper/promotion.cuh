@@ -4,8 +4,9 @@
 // load for each slows the product by a third, so the policies differ in how they avoid those. The mainloop is unrolled
 // by UNROLLED k-blocks, and in each turn of up to TURN sums calls:
 //
-//   multiply<INDEX>(stage, subtile, issue)    has `issue` start the partial sums, commits them, and gets the scales
-//   apply(stage, partial, accumulators)       once the wgmmas have ended
+//   multiply<INDEX>(stage, subtile, overwrite, issue)   has `issue` start the partial sums, commits them, and gets the
+//                                                       scales. `overwrite` is an `opaque_zero`
+//   apply(stage, partial, accumulators)                 once the wgmmas have ended
 #pragma once
 #include "grouped-gemm/hopper/shared_storage.cuh"
 
@@ -19,7 +20,8 @@ class RowPromotion {
  public:
   static constexpr u32 TURN = 2 * SUBTILE_ACCUMULATORS, UNROLLED = 4;
 
-  template <u32 INDEX, class Issue> DEVICE void multiply(const ScaleStage& stage, Subtile subtile, Issue issue) {
+  template <u32 INDEX, class Issue>
+  DEVICE void multiply(const ScaleStage& stage, Subtile subtile, u32 overwrite, Issue issue) {
     issue(), wgmma_commit();
     rows = scales_on_m(stage.a + subtile.row);
   }
@@ -44,7 +46,8 @@ class OuterProductPromotion {
  public:
   static constexpr u32 TURN = SUBTILE_ACCUMULATORS, UNROLLED = 1;
 
-  template <u32 INDEX, class Issue> DEVICE void multiply(const ScaleStage& stage, Subtile subtile, Issue issue) {
+  template <u32 INDEX, class Issue>
+  DEVICE void multiply(const ScaleStage& stage, Subtile subtile, u32 overwrite, Issue issue) {
     // An odd subtile lies beside the one before it.
     if (INDEX % 2 == 0) {
       const float2 high = scales_on_m(stage.a + subtile.row);
@@ -62,9 +65,8 @@ class OuterProductPromotion {
   }
 
  private:
-  const u32 overwrite = opaque_zero();
   float rows[4];
-  float products[TURN] = {};
+  float products[TURN];
 };
 
 // For low tiles, whose time goes to loading B. Rows are on the N side, so their scales are read four at a time as
@@ -73,7 +75,8 @@ class SwappedPromotion {
  public:
   static constexpr u32 TURN = BLOCK_M / 2, UNROLLED = 1;
 
-  template <u32 INDEX, class Issue> DEVICE void multiply(const ScaleStage& stage, Subtile subtile, Issue issue) {
+  template <u32 INDEX, class Issue>
+  DEVICE void multiply(const ScaleStage& stage, Subtile subtile, u32 overwrite, Issue issue) {
     issue(), wgmma_commit();
     if (B::LINE_SCALES) cols = scales_on_m(stage.b + subtile.col);
     UNROLL for (u32 run = 0; run < AHEAD; ++run) early[run] = rows_of(stage, run);
