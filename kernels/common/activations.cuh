@@ -45,6 +45,14 @@ struct QuickGelu {
   static DEVICE Activated at(float x) { return swish(x, 1.702f); }
 };
 
+struct Sigmoid {
+  // The cap keeps e finite, and lets a NaN through.
+  static DEVICE Activated at(float x) {
+    const float exponent = x * -LOG2_E, e = fast_exp2(exponent > 127 ? 127 : exponent), value = fast_reciprocal(1 + e);
+    return {value, value * (e * value)};
+  }
+};
+
 struct Relu {
   static DEVICE Activated at(float x) { return x > 0 ? Activated{x, 1} : Activated{0, 0}; }
 };

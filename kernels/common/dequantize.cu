@@ -29,11 +29,7 @@ DEVICE float scale_of_line(const Side& x, const Tile& tile, u32 i) {
   return S::value(scales.at<SCALING>(AXIS, line, block), S::NVFP4 ? x.amax[tile.group] : 0);
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void dequantize(const __grid_constant__ Params p) {
-  await_earlier_kernels();
-  const Tile tile = p.tiling.locate<ROUTED>(p.tiling.index(blockIdx.x));
-  if (tile.rows == 0) return;
-
+DEVICE void dequantize_tile(const Params& p, const Tile& tile) {
   const Window stored = COLUMNWISE ? columnwise_window<SCALING>(p.x.data, tile) : window_of(tile);
   const auto codes = load_patch<INPUT, ALIGNED>(p.x.data, stored);
   float scales[PATCH];
@@ -44,4 +40,13 @@ extern "C" __global__ __launch_bounds__(THREADS) void dequantize(const __grid_co
   } else {
     store_lines<ROWS>(make_patch<OUTPUT>(value), p.out, AS_STORED ? stored : window_of(tile));
   }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void dequantize(const __grid_constant__ Params p) {
+  await_earlier_kernels();
+  const Tiles<ROUTED, S::SCALES_ROWS_ALONE && !COLUMNWISE> tiles(p.tiling);
+  tiles.for_each([&](u32 number) {
+    const Tile tile = tiles.locate(p.tiling.index(number));
+    if (tile.rows > 0) dequantize_tile(p, tile);
+  });
 }

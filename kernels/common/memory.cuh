@@ -1,4 +1,4 @@
-// Global memory, moved in pieces of a chosen size. Cache hints are left out on purpose: on an H100,
+// Global memory, moved in pieces of a chosen size. Bulk data has no cache hints on purpose: on an H100,
 // loads that bypass L1 cost a copy 4%.
 #pragma once
 #include "common/base.cuh"
@@ -25,6 +25,32 @@ template <class T> DEVICE const T* advanced(const T* first, u32 index, u32 bytes
 }
 
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// A value that the next kernel reads once. L2 keeps it while bulk data streams by, until `load_kept` releases it.
+DEVICE void store_kept(float* address, float value) {
+#if __CUDA_ARCH__ >= 800
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
+  asm volatile("st.global.L2::cache_hint.f32 [%0], %1, %2;" ::"l"(address), "f"(value), "l"(policy) : "memory");
+#else
+  *address = value;
+#endif
+}
+
+DEVICE float load_kept(const float* address) {
+#if __CUDA_ARCH__ >= 800
+  u64 policy;
+  float value;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("ld.global.L2::cache_hint.f32 %0, [%1], %2;" : "=f"(value) : "l"(address), "l"(policy));
+  return value;
+#else
+  return *address;
+#endif
+}
+
+// Keeps the loads before it from sinking to their first use, where each would wait on its own.
+DEVICE void issue_loads() { __syncwarp(); }
 
 // Asynchronous copies to shared memory, from sm_80 on. This one starts the first `bytes` of 16, and
 // fills the rest with zeros.

@@ -9,6 +9,8 @@ template <Scaling S> struct Scheme {
   static constexpr bool NVFP4 = S == Scaling::Nvfp4 || S == Scaling::Nvfp4Swizzled;
   // The elements of a line that share a scale.
   static constexpr u32 LENGTH = NVFP4 ? 16 : MXFP8 ? 32 : 128;
+  // Whether a row's scales are its own, whatever its group.
+  static constexpr bool SCALES_ROWS_ALONE = MXFP8 || S == Scaling::Block1x128;
   static constexpr bool COLUMNWISE_IS_TRANSPOSED = !MXFP8;
   using Stored = Either<MXFP8 || NVFP4, u8, float>;
 

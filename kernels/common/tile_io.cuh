@@ -1,8 +1,8 @@
 // Moves a tile between global memory and the patches of a block, at any alignment.
 #pragma once
-#include "common/memory.cuh"
 #include "common/patch.cuh"
 #include "common/tiling.cuh"
+#include "common/unaligned.cuh"
 
 static_assert(TILE == PATCH * PATCHES && THREADS == PATCHES * PATCHES);
 
@@ -13,9 +13,18 @@ struct Window {
   // The matrix row of line `i` of this thread's patch, and the column of its element `j`.
   DEVICE u32 row_of(u32 i) const { return patch_row() * PATCH + i < rows ? row + patch_row() * PATCH + i : NONE; }
   DEVICE u32 col_of(u32 j) const { return patch_col() * PATCH + j < cols ? col + patch_col() * PATCH + j : NONE; }
+  // How many lines of this thread's patch are in its rows.
+  DEVICE u32 own_rows() const { return left_of(rows, patch_row() * PATCH, PATCH); }
 };
 
 DEVICE Window window_of(const Tile& tile) { return {tile.row, tile.rows, tile.col, tile.cols}; }
+
+// The bits of a thread's line that lie in columns which exist.
+template <class T, class ColOf> DEVICE Line<T> mask_of(ColOf col_of) {
+  Line<T> mask{};
+  UNROLL for (u32 j = 0; j < PATCH; ++j) mask.insert(j, col_of(j) == NONE ? 0 : NONE >> 32 - T::BITS);
+  return mask;
+}
 
 // Loads element (i, j) from `row_of(i)` and `col_of(j)`, or zero where either is NONE. WHOLE_LINES
 // promises that a thread's columns are all there or all missing, contiguous and aligned.
@@ -29,8 +38,7 @@ DEVICE Patch<T> load_patch(const Matrix& matrix, RowOf row_of, ColOf col_of) {
     }
   } else if (matrix.rows > 0) {
     // What is missing is loaded from the matrix's edge and then dropped, so no load waits on a branch.
-    Line<T> kept{};
-    UNROLL for (u32 j = 0; j < PATCH; ++j) kept.insert(j, col_of(j) == NONE ? 0 : NONE >> 32 - T::BITS);
+    const Line<T> kept = mask_of<T>(col_of);
     UNROLL for (u32 i = 0; i < PATCH; ++i) {
       const u8* row = matrix.row(min(row_of(i), matrix.rows - 1));
       Line<T>& line = patch.lines[i];
@@ -41,17 +49,57 @@ DEVICE Patch<T> load_patch(const Matrix& matrix, RowOf row_of, ColOf col_of) {
   return patch;
 }
 
+// Loads the first `lines` of a patch that starts at any element, through the aligned words around each.
+template <class T> DEVICE Patch<T> load_unaligned_lines(const u8* address, u64 pitch, u32 lines, const Line<T>& kept) {
+  Unaligned<sizeof(Line<T>), T::BITS / 8, sizeof(u32)> loads[PATCH];
+  UNROLL for (u32 i = 0; i < PATCH; ++i, address += pitch) {
+    if (i < lines) loads[i].fetch(address);
+  }
+  Patch<T> patch;
+  UNROLL for (u32 i = 0; i < PATCH; ++i) {
+    reinterpret_cast<Word<sizeof(Line<T>)>&>(patch.lines[i]) = loads[i].value();
+    UNROLL for (u32 w = 0; w < Line<T>::WORDS; ++w) patch.lines[i].words[w] &= kept.words[w];
+  }
+  return patch;
+}
+
+// A window's rows are neighbours, so each address is one addition from the last.
+template <class T> DEVICE Patch<T> load_aligned_patch(const Matrix& matrix, const Window& window) {
+  const u32 col = window.col_of(0), lines = col == NONE ? 0 : window.own_rows();
+  const u8* address = matrix.row(window.row + patch_row() * PATCH) + u64(col / PATCH) * sizeof(Line<T>);
+  Patch<T> patch{};
+  UNROLL for (u32 i = 0; i < PATCH; ++i, address += matrix.pitch) {
+    if (i < lines) patch.lines[i] = load<Line<T>>(address);
+  }
+  return patch;
+}
+
+// Loads a window, with zeros around it.
 template <class T, bool WHOLE_LINES> DEVICE Patch<T> load_patch(const Matrix& matrix, const Window& window) {
-  return load_patch<T, WHOLE_LINES>(
-      matrix, [&](u32 i) { return window.row_of(i); }, [&](u32 j) { return window.col_of(j); });
+  if constexpr (WHOLE_LINES) {
+    return load_aligned_patch<T>(matrix, window);
+  } else {
+    const auto col_of = [&](u32 j) { return window.col_of(j); };
+    if constexpr (T::BITS == 8 || T::BITS == 16) {
+      const u32 lines = col_of(0) == NONE ? 0 : window.own_rows();
+      const u8* address = matrix.row(window.row_of(0)) + u64(col_of(0)) * T::BITS / 8;
+      const Extent extent(matrix, u64(matrix.cols) * T::BITS / 8);
+      const auto is_inside = [&](u32 i) { return extent.surrounds<sizeof(Line<T>)>(address + i * matrix.pitch); };
+      if (lines == 0 || is_inside(0) && is_inside(lines - 1)) {
+        return load_unaligned_lines<T>(address, matrix.pitch, lines, mask_of<T>(col_of));
+      }
+    }
+    return load_patch<T, false>(matrix, [&](u32 i) { return window.row_of(i); }, col_of);
+  }
 }
 
 // Asks L2 for a tile straight below this one, which a later block will load. That keeps memory
 // busy while blocks compute or transpose. What is asked for and not yet used must
-// stay well inside L2, so the distance is about 6 MiB of this matrix, and nothing if a row of tiles
+// stay well inside L2, so the distance is about MIB MiB of this matrix, and nothing if a row of tiles
 // is more than that.
-template <class T> DEVICE void prefetch_tile(const Matrix& matrix, const Tiling& tiling, const Tile& tile) {
-  constexpr u32 AHEAD = (6 << 20) / (TILE * TILE * T::BITS / 8);
+template <class T, u32 MIB = 6>
+DEVICE void prefetch_tile(const Matrix& matrix, const Tiling& tiling, const Tile& tile) {
+  constexpr u32 AHEAD = (MIB << 20) / (TILE * TILE * T::BITS / 8);
   if (tiling.col_tiles > AHEAD) return;
   const u32 row = tile.row + (AHEAD + tiling.col_tiles / 2) / tiling.col_tiles * TILE + threadIdx.x / 2;
   UNROLL for (u32 byte = 0; byte < TILE * T::BITS / 16; byte += 128) {
@@ -110,6 +158,11 @@ template <class T> class Staging {
     }
   }
 
+  // 16-byte chunks are swizzled by the thread that owns the line, so a column of them spans all banks.
+  template <class W> static DEVICE W& at(u32 slot, u32 byte) {
+    return reinterpret_cast<W&>(memory()[(slot * LINE_BYTES + byte) ^ slot / PER_THREAD % 8 * 16]);
+  }
+
  private:
   static constexpr u32 PER_THREAD = PATCH / ROUNDS, SLOTS = TILE / ROUNDS, LINE_BYTES = TILE * T::BITS / 8;
   static constexpr u32 PIECE_BYTES = alignof(Line<T>);
@@ -121,11 +174,6 @@ template <class T> class Staging {
   static DEVICE u8* memory() {
     __shared__ alignas(128) u8 bytes[SLOTS * LINE_BYTES];
     return bytes;
-  }
-
-  // 16-byte chunks are swizzled by the thread that owns the line, so a column of them spans all banks.
-  template <class W> static DEVICE W& at(u32 slot, u32 byte) {
-    return reinterpret_cast<W&>(memory()[(slot * LINE_BYTES + byte) ^ slot / PER_THREAD % 8 * 16]);
   }
 };
 

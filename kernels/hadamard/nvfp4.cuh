@@ -36,3 +36,36 @@ DEVICE float round_stochastically(float value, u32 random_byte) {
   const float per_step = raised < 2 ? 2 : raised < 4 ? 1 : 0.5f;
   return copysignf(fminf(floorf(raised * per_step) * e2m1_step(raised), E2M1::LARGEST), value);
 }
+
+// Where the GPU converts to E4M3 but not to E2M1, the first can stand in for the second.
+template <class T> constexpr bool ROUNDS_THROUGH_E4M3 = __CUDA_ARCH__ >= 890 && __CUDA_ARCH__ < 1000 && T::BITS == 16;
+
+// Whether `encode_through_e4m3` is exact for a block: nothing saturates, and the multiplier stays normal.
+DEVICE bool fits_e4m3(float block_amax, float multiplier) {
+  return block_amax * multiplier < 7 && multiplier >= 0x1p-120f;
+}
+
+// Rounds a magnitude to a 64th of an E2M1 value. Adding and removing 2^22 times a number leaves its first two bits,
+// with ties to even. Below 1 the steps stay as wide as they are above it.
+DEVICE float round_64th(float magnitude) {
+  const float binade = fmaxf(magnitude, 1.5f / 64);
+  return fmaf(binade, 0x1p22f, -fmaf(binade, 0x1p22f, -magnitude));
+}
+
+// A byte for each of four 16-bit elements, filled with its sign.
+DEVICE u32 sign_bytes(u32 low, u32 high) {
+  asm("prmt.b32 %0, %0, %1, 0xFDB9;" : "+r"(low) : "r"(high));
+  return low;
+}
+
+// The codes of `line` times `multiplier`. As E4M3, a 64th of an E2M1 value has that value's code in bits 4 to 2.
+template <class T> DEVICE u32 encode_through_e4m3(const Line<T>& line, float multiplier) {
+  const auto bytes = make_line<E4M3>([&](u32 j) { return round_64th(fabsf(line[j]) * (multiplier * (1.0f / 64))); });
+  u32 pairs[2];
+  UNROLL for (u32 w = 0; w < 2; ++w) {
+    const u32 codes = bytes.words[w] | sign_bytes(line.words[2 * w], line.words[2 * w + 1]) & 0x20202020;
+    // Each code goes to the top of its byte and to the bottom of the next.
+    pairs[w] = codes * 0x44;
+  }
+  return __byte_perm(pairs[0], pairs[1], 0x7531);
+}

@@ -29,7 +29,7 @@ DEVICE Patch<ELEMENT> transform(const Patch<ELEMENT>& x, u32 signs) {
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void rht(const __grid_constant__ Params p) {
   await_earlier_kernels();
-  const Tile tile = p.tiling.locate<false>(p.tiling.index(blockIdx.x));
+  const Tile tile = p.tiling.locate(p.tiling.index(blockIdx.x));
   const auto out = transform(load_patch<ELEMENT, ALIGNED>(p.x, window_of(tile)), p.signs);
   const u32 row = TRANSPOSED ? tile.col : tile.row, col = TRANSPOSED ? tile.row : tile.col;
   store_lines<STORED>(out, p.out, {row, left_of(p.out.rows, row, TILE), col, left_of(p.out.cols, col, TILE)});

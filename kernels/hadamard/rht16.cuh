@@ -36,3 +36,16 @@ template <Axis AXIS, class T> DEVICE Patch<F32> rht16(const Patch<T>& own, u32 s
   }
   return result;
 }
+
+// The same for a run that one thread holds alone, with the same roundings.
+template <class T, class Value> DEVICE void rht16(float (&v)[2 * PATCH], Value x, u32 signs) {
+  UNROLL for (u32 j = 0; j < PATCH; ++j) {
+    const float low_sign = sign_of(signs, j, 0.25f), high_sign = sign_of(signs, j + PATCH, 0.25f);
+    const float low = fmaf(x(j), low_sign, 0.0f);
+    // A quarter of a 16-bit value is exact, so either term may come first.
+    v[j] =
+        T::BITS == 16 ? fmaf(x(j + PATCH), high_sign, low) : fmaf(x(j), low_sign, fmaf(x(j + PATCH), high_sign, 0.0f));
+    v[j + PATCH] = fmaf(x(j + PATCH), -high_sign, low);
+  }
+  butterflies<1, PATCH>(v);
+}

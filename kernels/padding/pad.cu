@@ -1,9 +1,9 @@
-// Copies rows and adds or drops the zero rows that follow them. The padded side is the one cut into
-// chunks, so one launch spreads evenly over tensors or groups of any sizes.
+// Copies rows and adds or drops the zero rows that follow them. The target is the side that is cut
+// into chunks, so one launch spreads evenly over tensors or groups of any sizes.
 //
 // Constants: MODE, WORD_BYTES, WORDS.
 #include "common/chunk.cuh"
-#include "common/groups.cuh"
+#include "common/lookup.cuh"
 
 enum class Mode { Tensor, List, PadGroups, UnpadGroups };
 
@@ -15,77 +15,83 @@ struct Params {
   u32 tensors;
   u32 element_bits;
   u32 multiple;
-  u32 unused;
+  u32 extent;  // a list's chunks, or the rows of the target that a routing can reach
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
 DEVICE u32 words_in_row(const Params& p, u32 cols) { return (u64(cols) * p.element_bits + 7) / 8 / WORD_BYTES; }
 
 // The target is filled from as many rows as its source has.
-DEVICE void resize_tensor(const Params& p, const Matrix source, const Matrix target, u32 chunk_index) {
+DEVICE void resize_tensor(const Params& p, const Matrix& source, const Matrix target, u32 chunk_index) {
   const Chunk chunk(chunk_index, words_in_row(p, target.cols));
   u32 from[WORDS], to[WORDS];
   UNROLL for (u32 k = 0; k < WORDS; ++k) {
-    from[k] = chunk.row[k] < min(source.rows, target.rows) ? chunk.row[k] : NONE;
     to[k] = chunk.row[k] < target.rows ? chunk.row[k] : NONE;
+    from[k] = to[k] < source.rows ? to[k] : NONE;
   }
   chunk.move(source, from, target, to);
 }
 
 // Each target has whole chunks of its own.
 DEVICE void resize_list(const Params& p) {
-  Cursor cursor(p.tensors, [&](u32 index) {
-    if (index >= p.tensors) return 0u;
-    const Matrix& target = p.targets[index];
-    return u32((u64(target.rows) * words_in_row(p, target.cols) + CHUNK - 1) / CHUNK);
+  const ListLookup lookup(p.tensors, [&](u32 index) {
+    return index < p.tensors ? chunks_in(p.targets[index].rows, words_in_row(p, p.targets[index].cols)) : 0;
   });
-  Found tensor;
-  if (!cursor.seek(blockIdx.x, tensor)) return;
-  resize_tensor(p, p.sources[tensor.index], p.targets[tensor.index], blockIdx.x - tensor.first_unit);
+  for_each_unit(p.extent, [&](u32 chunk) {
+    const Found tensor = lookup.find(chunk);
+    resize_tensor(p, p.sources[tensor.index], p.targets[tensor.index], chunk - tensor.first_unit);
+  });
 }
 
-// Walks the groups with their padded rows as the units.
-DEVICE auto padded_cursor(const Params& p, GroupReader& reader) {
-  return Cursor(p.groups.count, [&](u32 group) { return round_up(reader.read(group).rows, p.multiple); });
-}
+constexpr bool PADS = MODE == Mode::PadGroups;
 
-DEVICE void write_padded_offsets(const Params& p) {
-  GroupReader reader(p.groups);
-  auto cursor = padded_cursor(p, reader);
-  if (lane_id() == 0) p.padded_offsets[0] = 0;
-  do {
+struct PaddedRows {
+  u32 multiple;
+
+  DEVICE u32 operator()(u32 rows) const { return round_up(rows, multiple); }
+};
+
+using Lookup = GroupLookup<PaddedRows>;
+
+// One warp of each block takes its share, 32 groups at a time.
+DEVICE void write_padded_offsets(const Params& p, const Lookup& lookup) {
+  if (blockIdx.x == 0 && lane_id() == 0) p.padded_offsets[0] = 0;
+  for_each_unit(ceil_div(p.groups.count, WARP), [&](u32 window) {
+    auto cursor = lookup.cursor(lookup.before_item(window * WARP));
+    cursor.at(window * WARP);
     const Found group = cursor.own();
     if (group.index < p.groups.count) p.padded_offsets[group.index + 1] = group.first_unit + group.units;
-  } while (cursor.next_window());
+  });
 }
 
-// Chunks run through the padded buffer with no regard for groups, so one may meet several.
-DEVICE void resize_groups(const Params& p) {
-  check_offsets(p.groups);
-  if (MODE == Mode::PadGroups && blockIdx.x == 0 && warp_id() == 1) write_padded_offsets(p);
-  const u32 row_words = words_in_row(p, p.target.cols);
-  if (row_words == 0) return;
-
-  const Chunk chunk(blockIdx.x, row_words);
-  u32 packed[WORDS], padded[WORDS];
-  UNROLL for (u32 k = 0; k < WORDS; ++k) packed[k] = padded[k] = NONE;
-  GroupReader reader(p.groups);
-  auto cursor = padded_cursor(p, reader);
+// Chunks run through the target with no regard for groups, so one may meet several.
+DEVICE void resize_chunk(const Params& p, const Lookup& lookup, const Chunk& chunk) {
+  u32 from[WORDS], to[WORDS], row = chunk.first_row;
+  UNROLL for (u32 k = 0; k < WORDS; ++k) from[k] = to[k] = NONE;
+  const auto checkpoint = [&] { return PADS ? lookup.before_unit(row) : lookup.before_row(row); };
+  auto cursor = lookup.cursor(checkpoint());
   Found group;
-  for (u32 row = chunk.first_row; row <= chunk.last_row && cursor.seek(row, group);
-       row = group.first_unit + group.units) {
-    const Span span = reader.span(group.index);
+  while (PADS ? cursor.seek(row, group) : cursor.seek_where([&] { return cursor.items().own_end() > row; }, group)) {
+    const Span packed = cursor.items().span(group.index), padded{group.first_unit, group.units};
+    const Span source = PADS ? packed : padded, target = PADS ? padded : packed;
     UNROLL for (u32 k = 0; k < WORDS; ++k) {
-      const u32 within = chunk.row[k] - group.first_unit;
-      if (within < span.rows) packed[k] = span.start + within;
-      if (within < (MODE == Mode::PadGroups ? group.units : span.rows)) padded[k] = chunk.row[k];
+      const u32 within = chunk.row[k] - target.start;
+      if (within < packed.rows) from[k] = source.start + within;
+      if (within < target.rows) to[k] = chunk.row[k];
     }
+    row = target.start + target.rows;
+    if (row > chunk.last_row) break;
+    // The rest of these 32 may be empty, and many more after them.
+    if (cursor.ends_at(group)) cursor.skip_to(checkpoint());
   }
-  if constexpr (MODE == Mode::PadGroups) {
-    chunk.move(p.source, packed, p.target, padded);
-  } else {
-    chunk.move(p.source, padded, p.target, packed);
-  }
+  chunk.move(p.source, from, p.target, to);
+}
+
+DEVICE void resize_groups(const Params& p) {
+  const Lookup lookup(p.groups, {p.multiple});
+  if (PADS && warp_id() == 1) write_padded_offsets(p, lookup);
+  const u32 row_words = words_in_row(p, p.target.cols), rows = PADS ? lookup.units_within(p.extent) : p.extent;
+  for_each_unit(chunks_in(rows, row_words), [&](u32 chunk) { resize_chunk(p, lookup, Chunk(chunk, row_words)); });
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void pad(const __grid_constant__ Params p) {

@@ -12,12 +12,6 @@ template <class T> DEVICE void store_codes(const Patch<T>& codes, const Quantize
   if constexpr (COLUMNWISE) store_columnwise<SCALING>(codes, out.sides[COLUMNS].data, tile);
 }
 
-// One scale covers the tile, so both directions have the same codes.
-template <class T>
-DEVICE void quantize_tile(const Patch<T>& values, float scale, const Quantized& out, const Tile& tile) {
-  store_codes(make_patch<OUTPUT>([&](u32 i, u32 j) { return values(i, j) * scale; }), out, tile);
-}
-
 DEVICE void store_tile_scale(float scale, const Quantized& out, const Tile& tile) {
   const Axis axis = Axis(threadIdx.x);
   if (threadIdx.x >= 2 || !is_written(axis) || !out.sides[axis].scales.data) return;

@@ -14,11 +14,14 @@ pub enum Activation {
     Relu,
     /// The square of [`Relu`](Self::Relu).
     SquaredRelu,
+    /// `1 / (1 + exp(-x))`. Its gated form is GLU.
+    Sigmoid,
 }
 
 impl Activation {
     /// All of them.
-    pub const ALL: &[Self] = &[Self::Gelu, Self::Silu, Self::QuickGelu, Self::Relu, Self::SquaredRelu];
+    pub const ALL: &[Self] =
+        &[Self::Gelu, Self::Silu, Self::QuickGelu, Self::Relu, Self::SquaredRelu, Self::Sigmoid];
 
     /// `f(x)` and `f'(x)`. The smooth ones are computed in FP64 and rounded once.
     pub fn evaluate(self, x: f32) -> (f32, f32) {
@@ -37,6 +40,10 @@ impl Activation {
             Self::Relu if x > 0.0 => (x, 1.0),
             Self::SquaredRelu if x > 0.0 => (x * x, 2.0 * x),
             Self::Relu | Self::SquaredRelu => (0.0, 0.0),
+            Self::Sigmoid => {
+                let [value, complement] = [x, -x].map(|x| sigmoid(x.into()));
+                (value as f32, (value * complement) as f32)
+            }
         }
     }
 
@@ -52,8 +59,12 @@ pub fn swish(x: f32, alpha: f32) -> (f32, f32) {
     times_sigmoid(x.into(), f64::from(alpha) * f64::from(x), alpha.into())
 }
 
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
 /// `x * sigmoid(u)` and its derivative, where `u` depends on `x` with the slope `du`.
 fn times_sigmoid(x: f64, u: f64, du: f64) -> (f32, f32) {
-    let sigmoid = 1.0 / (1.0 + (-u).exp());
+    let sigmoid = sigmoid(u);
     ((x * sigmoid) as f32, (sigmoid + x * du * sigmoid * (1.0 - sigmoid)) as f32)
 }

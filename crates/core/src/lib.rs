@@ -44,7 +44,10 @@ pub use driver::driver_version;
 pub use kernel::Device;
 #[doc(hidden)]
 pub use quantized::ScaleBlock;
-pub use quantized::{Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling};
+pub use quantized::{
+    Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling, swizzle_scales,
+    unswizzle_scales,
+};
 pub use types::*;
 
 /// What every family crate re-exports.
@@ -70,6 +73,7 @@ pub mod types {
 pub mod reference {
     pub use crate::activation::swish;
     pub use crate::host::gather;
+    pub use crate::quantized::reference::{swizzle_scales, unswizzle_scales};
     pub use crate::quantized::{dequantize, dequantize_as_stored};
     pub use crate::scaling::{ScaleRule, amax, amax_or_nan, mxfp8_scale};
 }

@@ -30,7 +30,10 @@ use fusewire_core::embed;
 use fusewire_core::jit::{Arch, File, Unit};
 use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
-pub use fusewire_core::{Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling};
+pub use fusewire_core::{
+    Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling, swizzle_scales,
+    unswizzle_scales,
+};
 pub use fwht::{Fwht, FwhtOptions, HadamardMatrix};
 pub use nvfp4::{Amax, Nvfp4Cast};
 pub use rht::{DEFAULT_SIGNS, Rht};
@@ -38,6 +41,7 @@ pub use rht::{DEFAULT_SIGNS, Rht};
 const HEADERS: &[File] = &[
     embed!("hadamard" / "butterfly.cuh"),
     embed!("hadamard" / "nvfp4.cuh"),
+    embed!("hadamard" / "panel.cuh"),
     embed!("hadamard" / "philox.cuh"),
     embed!("hadamard" / "rht16.cuh"),
     embed!("hadamard" / "slab.cuh"),

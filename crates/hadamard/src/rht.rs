@@ -61,7 +61,7 @@ impl<'a> Rht<'a> {
             aligned: params.x.has_whole_lines(),
         })?;
         // SAFETY: the tiling is that of `x`, and stores are clipped to `out`.
-        unsafe { call.launch(function, tiling.blocks(), &params) }
+        unsafe { call.launch(function, tiling.blocks(call.device()), &params) }
     }
 }
 

@@ -17,7 +17,8 @@ pub(crate) struct Params {
     pub tensors: u32,
     pub element_bits: u32,
     pub multiple: u32,
-    pub unused: u32,
+    /// A list's chunks, or the rows of the target that a routing can reach.
+    pub extent: u32,
 }
 
 mirror!(Params {
@@ -30,7 +31,7 @@ mirror!(Params {
     tensors,
     element_bits,
     multiple,
-    unused,
+    extent,
 });
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! One packed buffer whose groups live on the device.
 
 use fusewire_core::cudarc::driver::CudaStream;
-use fusewire_core::kernel::{Call, Chunking};
+use fusewire_core::kernel::{Call, Chunking, Work};
 use fusewire_core::{Groups, Result, Shape, Shaped, Tensor, TensorMut, ensure, padded_capacity};
 
 use crate::config::{Config, Mode, Params};
@@ -42,14 +42,12 @@ pub fn unpad_groups(
     multiple: usize,
     out: TensorMut<'_>,
 ) -> Result<()> {
-    let capacity = check(out.shape(), groups.count(), multiple, ("x", x.shape()))?;
+    let rows = out.shape().rows;
+    check(out.shape(), groups.count(), multiple, ("x", x.shape()))?;
     let mut call = Call::new(stream)?;
-    let params = Params {
-        groups: call.groups(groups, out.shape().rows)?,
-        multiple: multiple as u32,
-        ..Params::default()
-    };
-    launch(call, Mode::UnpadGroups, x, out, capacity, params)
+    let params =
+        Params { groups: call.groups(groups, rows)?, multiple: multiple as u32, ..Params::default() };
+    launch(call, Mode::UnpadGroups, x, out, rows, params)
 }
 
 /// Returns the rows of the padded buffer that a routing can reach.
@@ -72,20 +70,23 @@ pub(crate) fn check(
     Ok(capacity)
 }
 
+/// `reach` is how many rows of `out` a routing can write.
 fn launch<'a>(
     mut call: Call<'a>,
     mode: Mode,
     x: Tensor<'a>,
     out: TensorMut<'a>,
-    capacity: usize,
+    reach: usize,
     params: Params,
 ) -> Result<()> {
     let (row_bytes, element_bits) = (x.shape().row_bytes(), x.shape().dtype.bits() as u32);
     let (source, target) = (call.read("x", x)?, call.write("out", out)?);
     let chunking = Chunking::widest([(&source, row_bytes), (&target, row_bytes)]);
     let function = call.load(Config { mode, chunking })?;
+    let [unpadded, most] = [params.groups.rows, reach as u32].map(|rows| chunking.chunks(rows, row_bytes));
     // Even with nothing to copy, one block checks the offsets and writes the padded ones.
-    let blocks = chunking.chunks(capacity as u32, row_bytes).max(1);
+    let blocks = Work { groups: params.groups.count, unpadded, most }.blocks(call.device()).max(1);
+    let params = Params { source, target, element_bits, extent: reach as u32, ..params };
     // SAFETY: the kernel clamps the groups to the packed buffer, and the padded one holds any such routing.
-    unsafe { call.launch(function, blocks, &Params { source, target, element_bits, ..params }) }
+    unsafe { call.launch(function, blocks, &params) }
 }

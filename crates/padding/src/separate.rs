@@ -1,7 +1,7 @@
 //! Tensors whose row counts the host knows: one, or a list.
 
 use fusewire_core::cudarc::driver::CudaStream;
-use fusewire_core::kernel::{Call, Chunking, Matrix};
+use fusewire_core::kernel::{Call, Chunking, Matrix, Work};
 use fusewire_core::{DType, List, Result, Shape, Shaped, Tensor, TensorMut, ensure};
 
 use crate::config::{Config, Mode, Params};
@@ -80,15 +80,17 @@ fn resize_list(
     let (sources, targets) = (call.read_list("x", x)?, call.write_list("out", out)?);
     let row_bytes = |matrix: &Matrix| dtype.bytes(matrix.cols as usize);
     let chunking = Chunking::widest(sources.records.iter().chain(targets.records).map(|m| (m, row_bytes(m))));
-    let blocks = targets.records.iter().map(|target| chunking.chunks(target.rows, row_bytes(target))).sum();
+    let chunks = targets.records.iter().map(|target| chunking.chunks(target.rows, row_bytes(target))).sum();
     let params = Params {
         sources: sources.address,
         targets: targets.address,
         tensors: count as u32,
+        extent: chunks as u32,
         element_bits: dtype.bits() as u32,
         ..Params::default()
     };
     let function = call.load(Config { mode: Mode::List, chunking })?;
+    let blocks = Work::exactly(chunks, params.tensors).blocks(call.device());
     // SAFETY: as in `resize`, for every pair, and both tables have `count` records.
     unsafe { call.launch(function, blocks, &params) }
 }

@@ -21,6 +21,19 @@ pub fn routings() -> Vec<(usize, Vec<usize>)> {
     full.into_iter().map(|sizes| (sizes.iter().sum(), sizes)).chain(spare).collect()
 }
 
+/// The rows of a buffer with so many groups that a block takes several tiles, and checkpoints are 64 groups apart.
+/// It has spare rows, a long run of empty groups, and a few tall ones among the low.
+pub fn crowded_routing() -> (usize, Vec<usize>) {
+    let size = |g: usize| match g {
+        2000..5000 => 0,
+        17 | 18 | 8999 => 300,
+        6000 => 8500,
+        _ => g * g % 7 * (g % 3),
+    };
+    let sizes: Vec<usize> = (0..9001).map(size).collect();
+    (sizes.iter().sum::<usize>() + 130, sizes)
+}
+
 /// The rows of the buffer that [`bad_offsets`] split.
 pub const BAD_OFFSET_ROWS: usize = 200;
 
@@ -28,12 +41,16 @@ pub const BAD_OFFSET_ROWS: usize = 200;
 pub fn bad_offsets() -> Vec<(Vec<i32>, Vec<usize>)> {
     // The fault lies in the second 32 groups, after all the work.
     let late = ([vec![0], vec![200; 40], vec![7]].concat(), [vec![200], vec![0; 40]].concat());
+    // There are enough groups for checkpoints, and an early offset covers those of all later windows.
+    let early =
+        ([0, 190].into_iter().chain(1..=200).collect(), [vec![190], vec![0; 190], vec![1; 10]].concat());
     vec![
         (vec![0, 150, 20, 180], vec![150, 0, 30]),
         (vec![-5, -9, 100], vec![0, 100]),
         (vec![0, 100, 201], vec![100, 100]),
         (vec![i32::MIN, i32::MAX, i32::MIN, i32::MAX], vec![200, 0, 0]),
         late,
+        early,
     ]
 }
 

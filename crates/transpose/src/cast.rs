@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use fusewire_core::cudarc::driver::CudaStream;
-use fusewire_core::kernel::{Call, Matrix, Tiling};
+use fusewire_core::kernel::{Call, Matrix, Tiling, Work};
 use fusewire_core::{
     Buffer, BufferMut, DType, Direction, Grouping, Groups, List, Quantized, Result, Shape, Shaped, Tensor,
     TensorMut, ensure,
@@ -11,6 +11,7 @@ use fusewire_core::{
 use crate::Nonlinearity;
 use crate::config::{Config, Fusion, Params, Source};
 use crate::dbias::Dbias;
+use crate::gating::Gating;
 use crate::scale::{ScaleOptions, ScaleSource};
 
 /// Quantizes F32, F16 or BF16 data in one read, with whatever is fused into it.
@@ -34,6 +35,7 @@ pub struct Cast<'a, X = Tensor<'a>> {
 struct Fused<'a> {
     nonlinearity: Option<Nonlinearity>,
     dy: Option<Tensor<'a>>,
+    gating: Gating<'a>,
     groups: Option<&'a Groups>,
     gather: Option<Buffer<'a, i32>>,
     dbias: Option<Dbias<'a>>,
@@ -118,6 +120,26 @@ impl<'a> Cast<'a> {
         self
     }
 
+    /// Says that a gated input is not two halves, but `run` columns of `a` and `run` columns of `b` in turn. Its
+    /// gradient has the same order. A `run` of 1 or a multiple of 8 is fast.
+    pub fn interleaved(mut self, run: usize) -> Self {
+        self.fused.gating.run = Some(run);
+        self
+    }
+
+    /// Multiplies the gated units of output row `m` by `scales[m]`, such as a router's gate. Give it in both directions.
+    pub fn row_scales(mut self, scales: impl Into<Buffer<'a, f32>>) -> Self {
+        self.fused.gating.row_scales = Some(scales.into());
+        self
+    }
+
+    /// Backward only: overwrites `parts`, whose rows add up to the gradients of the row scales. It is F32, with a
+    /// column for every 128 columns of `x` or fewer.
+    pub fn row_scale_grads(mut self, parts: TensorMut<'a>) -> Self {
+        self.fused.gating.row_scale_grads = Some(parts);
+        self
+    }
+
     /// The routing of a [`Routed`](Grouping::Routed) output.
     pub fn groups(mut self, groups: &'a Groups) -> Self {
         self.fused.groups = Some(groups);
@@ -148,12 +170,15 @@ impl<'a> Cast<'a> {
             (Some(_), Some(_)) => Source::Gathered,
         };
         let mut config = config(x.shape().dtype, &out, source);
-        config.fusion = Fusion::of(fused.nonlinearity, fused.dy.is_some());
+        config.fusion =
+            Fusion::of(fused.nonlinearity, fused.dy.is_some(), fused.gating.first_option().is_some());
+        let has_regular_lines = fused.gating.has_regular_lines();
         config.dbias = fused.dbias.is_some();
 
         let mut call = Call::new(stream)?;
         let mut params = Params {
             tiling: Tiling::of_layout(&mut call, &layout, fused.groups)?,
+            gating: fused.gating.bind(&mut call, x.shape(), layout.shape().rows)?,
             x: call.read("x", x)?,
             dy: fused.dy.map_or(Ok(Matrix::default()), |dy| call.read("dy", dy))?,
             out: call.write_quantized("out", out)?,
@@ -168,11 +193,13 @@ impl<'a> Cast<'a> {
         // Each half of a gated input must have whole lines of its own, and then it is as wide as the output or `dy`.
         config.aligned = params.x.has_whole_lines()
             && params.dy.has_whole_lines()
-            && layout.shape().cols.is_multiple_of(8);
+            && layout.shape().cols.is_multiple_of(8)
+            && has_regular_lines;
         let finish = fused.dbias.map(|dbias| dbias.bind(&mut call, &mut params, scales.noop)).transpose()?;
+        let blocks = params.tiling.blocks(call.device());
         // SAFETY: the inputs were checked against the layout, which the output and the tiling follow.
         unsafe {
-            scales.launch(&mut call, config, params.tiling.blocks(), params)?;
+            scales.launch(&mut call, config, blocks, params)?;
             finish.map_or(Ok(()), |finish| finish.launch(&call))
         }
     }
@@ -183,6 +210,7 @@ impl Fused<'_> {
         x.must_hold("x", DType::WIDE)?;
         let activated = self.nonlinearity.map_or(Ok(x), |f| f.output_shape(x))?;
         self.dy.map_or(Ok(()), |dy| dy.shape().must_be("dy", activated))?;
+        self.gating.check(self.nonlinearity, self.dy.is_some(), x, out.rows)?;
         let gathers = self.gather.is_some();
         ensure!(
             !gathers || self.groups.is_some(),
@@ -205,7 +233,7 @@ impl<'a> Cast<'a, &'a List<Tensor<'a>>> {
     pub fn run(self, stream: &CudaStream, out: &mut List<Quantized<TensorMut<'_>>>) -> Result<()> {
         let (count, outputs) = (self.x.items().len(), out.items().len());
         ensure!(outputs == count, Shape, "out", "has {outputs} tensors, but x has {count}");
-        let (mut shared, mut blocks) = (None, 0);
+        let (mut shared, mut tiles) = (None, 0);
         for (index, (x, out)) in self.x.items().iter().zip(out.items()).enumerate() {
             let (x, layout) = (x.shape(), out.layout());
             let own = config(x.dtype, out, Source::List);
@@ -225,7 +253,7 @@ impl<'a> Cast<'a, &'a List<Tensor<'a>>> {
                 "out",
                 "tensor {index} differs from the first in types, scaling or directions"
             );
-            blocks += Tiling::whole(x.rows, x.cols).blocks();
+            tiles += Tiling::whole(x.rows, x.cols).tiles();
         }
         let Some(config) = shared else { return Ok(()) };
         self.x.items()[0].shape().must_hold("x", DType::WIDE)?;
@@ -233,7 +261,8 @@ impl<'a> Cast<'a, &'a List<Tensor<'a>>> {
         let mut call = Call::new(stream)?;
         let (inputs, outputs) = (call.read_list("x", self.x)?, call.write_list("out", out)?);
         let mut params = Params { x_list: inputs.address, out_list: outputs.address, ..Params::zeroed() };
-        params.tiling.groups.count = count as u32;
+        (params.tiling.groups.count, params.tiling.row_tiles) = (count as u32, tiles as u32);
+        let blocks = Work::exactly(tiles, count as u32).blocks(call.device());
         let aligned = inputs.records.iter().all(|x| x.rows == 0 || x.has_whole_lines());
         // SAFETY: both tables have `count` records, and each output has the extents of its input.
         unsafe { self.scales.launch(&mut call, Config { aligned, ..config }, blocks, params) }

@@ -9,6 +9,7 @@ use fusewire_core::reference::ScaleRule;
 use fusewire_core::{Activation, DType, Scaling, constants, embed, mirror, variants};
 
 use crate::Nonlinearity;
+use crate::gating::GatingRecord;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -28,6 +29,7 @@ pub(crate) struct Params {
     /// The limit, alpha and offset.
     pub clamp: [f32; 3],
     pub scale_is_amax: u32,
+    pub gating: GatingRecord,
 }
 
 mirror!(Params {
@@ -45,6 +47,7 @@ mirror!(Params {
     rule,
     clamp,
     scale_is_amax,
+    gating,
 });
 
 /// What happens between the load and the scaling. Where the activation is `None`, it is clamped SwiGLU.
@@ -57,11 +60,19 @@ pub(crate) enum Fusion {
     Backward(Activation),
     GatedForward(Option<Activation>),
     GatedBackward(Option<Activation>),
+    /// A gated unit that may be interleaved and have row scales.
+    GeneralForward(Option<Activation>),
+    GeneralBackward(Option<Activation>),
 }
 
 impl Fusion {
-    pub fn of(nonlinearity: Option<Nonlinearity>, backward: bool) -> Self {
-        let gated = if backward { Self::GatedBackward } else { Self::GatedForward };
+    pub fn of(nonlinearity: Option<Nonlinearity>, backward: bool, general: bool) -> Self {
+        let gated = match (backward, general) {
+            (false, false) => Self::GatedForward,
+            (true, false) => Self::GatedBackward,
+            (false, true) => Self::GeneralForward,
+            (true, true) => Self::GeneralBackward,
+        };
         match nonlinearity {
             None => Self::None,
             Some(Nonlinearity::Plain(activation)) if backward => Self::Backward(activation),
@@ -80,6 +91,8 @@ impl Fusion {
             Self::Backward(activation) => ("Backward", Some(activation), 2),
             Self::GatedForward(activation) => ("GatedForward", activation, 2),
             Self::GatedBackward(activation) => ("GatedBackward", activation, 3),
+            Self::GeneralForward(activation) => ("GeneralForward", activation, 2),
+            Self::GeneralBackward(activation) => ("GeneralBackward", activation, 3),
         }
     }
 }
@@ -113,13 +126,14 @@ impl Config {
     }
 
     /// Whether it is one of the BF16 casts of the default set, which go to E4M3 in both directions: every scaling and
-    /// source with nothing fused, every fusion of one tensor, and the fusions of an expert layer on groups.
+    /// source with nothing fused, every fusion of one tensor but the general ones, and the fusions of an expert layer on groups.
     fn is_default_cast(&self) -> bool {
         const SILU: Option<Activation> = Some(Activation::Silu);
         let (whole, per_tensor) = (self.source == Source::Equal, self.scaling == Scaling::PerTensor);
         let of_experts = self.source == Source::Routed && (per_tensor || self.scaling == Scaling::Block1x128);
         match self.fusion {
             _ if !self.aligned => self.fusion == Fusion::None && whole && !self.dbias,
+            Fusion::GeneralForward(_) | Fusion::GeneralBackward(_) => false,
             Fusion::None if !self.dbias => true,
             Fusion::None | Fusion::Backward(Activation::Gelu) => {
                 whole && per_tensor || of_experts && self.dbias
@@ -147,7 +161,13 @@ impl Config {
             _ => patch(DType::F32) + 16,
         };
         let rest = if self.source == Source::Equal { 20 } else { 36 };
-        (REGISTERS / (loaded.max(held) + rest)).max(1)
+        // Row scales and their gradients are one for each line.
+        let of_rows = if matches!(self.fusion, Fusion::GeneralForward(_) | Fusion::GeneralBackward(_)) {
+            12
+        } else {
+            0
+        };
+        (REGISTERS / (loaded.max(held) + rest + of_rows)).max(1)
     }
 }
 
@@ -160,7 +180,9 @@ impl Kernel for Config {
             &[
                 embed!("transpose" / "params.cuh"),
                 embed!("transpose" / "fusion.cuh"),
+                embed!("transpose" / "gates.cuh"),
                 embed!("transpose" / "quantize.cuh"),
+                embed!("transpose" / "seams.cuh"),
             ],
         );
         &PROGRAM
@@ -210,7 +232,10 @@ impl Kernel for Config {
 pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
     let plain = Activation::ALL.iter().flat_map(|&f| [Fusion::Forward(f), Fusion::Backward(f)]);
     let gates = Activation::ALL.iter().copied().map(Some).chain([None]);
-    let gated = gates.flat_map(|f| [Fusion::GatedForward(f), Fusion::GatedBackward(f)]);
+    let gated = gates.flat_map(|f| {
+        [Fusion::GatedForward, Fusion::GatedBackward, Fusion::GeneralForward, Fusion::GeneralBackward]
+            .map(|fusion| fusion(f))
+    });
     let fusions: Vec<Fusion> = [Fusion::Move, Fusion::None].into_iter().chain(plain).chain(gated).collect();
     let (dtypes, flags) = ([DType::WIDE, DType::FP8].concat(), [false, true]);
     let mut all = variants!(Config {

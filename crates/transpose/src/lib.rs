@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`Cast`] | Reads a tensor, a buffer of groups or a list once; applies an activation or its gradient; writes it rowwise, columnwise or both under any [`Scaling`]; gives the amax and the bias gradient |
 //! | [`Dequantize`] | The way back |
+//! | [`swizzle_scales`], [`unswizzle_scales`] | Reorder MXFP8 or NVFP4 scales that exist |
 //! | [`DelayedScaling`] | Updates the amax histories and scales of many tensors |
 //! | [`Transpose`] | Moves elements unchanged, with an optional bias gradient |
 //! | [`swap_leading`] | Exchanges the two leading dimensions |
@@ -29,6 +30,7 @@ mod cast;
 mod config;
 mod dbias;
 mod delayed;
+mod gating;
 mod nonlinearity;
 pub mod reference;
 mod scale;
@@ -43,6 +45,7 @@ use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
 pub use fusewire_core::{
     Activation, Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling,
+    swizzle_scales, unswizzle_scales,
 };
 pub use nonlinearity::{Clamp, Nonlinearity};
 pub use swap::swap_leading;

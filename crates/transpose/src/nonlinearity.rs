@@ -10,7 +10,7 @@ pub enum Nonlinearity {
     /// `f(x)`.
     Plain(Activation),
     /// `f(a) * b`, where `a` is the left half of the input's columns and `b` the right half. With
-    /// [`Activation::Silu`] this is SwiGLU.
+    /// [`Activation::Silu`] this is SwiGLU, and with [`Activation::Sigmoid`] GLU.
     Gated(Activation),
     /// A gated unit with both inputs limited; see [`Clamp`].
     ClampedSwiglu(Clamp),

@@ -1,14 +1,17 @@
 //! The operations on the CPU. They need no CUDA, and are the specification of the kernels.
 //!
 //! A fused [`Cast`](crate::Cast) is these steps in a row: [`gather`], then [`forward`] or [`backward`], then
-//! [`amax`], [`dbias`] and [`Quantize`].
+//! [`amax`], [`dbias`] and [`Quantize`]. An interleaved input first passes through [`deinterleave`], and its gradient
+//! afterwards through [`interleave`]. [`scale_rows`] applies to the result of `forward`, and to the `dy` of `backward`.
 
 use fusewire_core::kernel::group_ranges;
 use fusewire_core::reference::{self as rules, swish};
-pub use fusewire_core::reference::{dequantize, dequantize_as_stored, gather};
+pub use fusewire_core::reference::{
+    dequantize, dequantize_as_stored, gather, swizzle_scales, unswizzle_scales,
+};
 use fusewire_core::{DType, Direction, HostTensor, Quantized, Result, Scaling, Shape, Shaped, ensure};
 
-use crate::{Clamp, DelayedScaling, Nonlinearity, scale, swap, transpose};
+use crate::{Clamp, DelayedScaling, Nonlinearity, gating, scale, swap, transpose};
 
 /// [`Transpose`](crate::Transpose) on the CPU.
 pub fn transpose(x: &HostTensor) -> Result<HostTensor> {
@@ -61,11 +64,49 @@ pub fn backward(
     dy: &HostTensor,
 ) -> Result<HostTensor> {
     let (nonlinearity, units) = (nonlinearity.into(), dy.shape().cols);
-    dy.shape().must_be("dy", nonlinearity.output_shape(x.shape())?)?;
+    // Scaled rows of `dy` are F32.
+    let dtype = if dy.shape().dtype == DType::F32 { DType::F32 } else { x.shape().dtype };
+    dy.shape().must_be("dy", Shape { dtype, ..nonlinearity.output_shape(x.shape())? })?;
     Ok(HostTensor::from_fn(Shape { dtype: DType::F32, ..x.shape() }, |row, col| {
         let ([(f, df), (g, dg)], dy) = (factors(nonlinearity, x, row, col % units), dy.get(row, col % units));
         if col < units { df * dy * g } else { dy * f * dg }
     }))
+}
+
+/// Turns two halves into `run` columns of each in turn.
+pub fn interleave(x: &HostTensor, run: usize) -> Result<HostTensor> {
+    gating::check_run(x.shape(), run)?;
+    let half = x.shape().cols / 2;
+    Ok(pick_cols(x, |col| col / run % 2 * half + col / run / 2 * run + col % run))
+}
+
+/// Undoes [`interleave`].
+pub fn deinterleave(x: &HostTensor, run: usize) -> Result<HostTensor> {
+    gating::check_run(x.shape(), run)?;
+    let half = x.shape().cols / 2;
+    Ok(pick_cols(x, |col| (col % half / run * 2 + col / half) * run + col % run))
+}
+
+fn pick_cols(x: &HostTensor, source: impl Fn(usize) -> usize) -> HostTensor {
+    HostTensor::from_fn(x.shape(), |row, col| x.get(row, source(col)))
+}
+
+/// Row `m` of `x` times `scales[m]`, in F32.
+pub fn scale_rows(x: &HostTensor, scales: &[f32]) -> Result<HostTensor> {
+    let (rows, len) = (x.shape().rows, scales.len());
+    ensure!(len >= rows, Shape, "row_scales", "has {len} elements, but needs {rows}");
+    Ok(HostTensor::from_fn(Shape { dtype: DType::F32, ..x.shape() }, |row, col| {
+        x.get(row, col) * scales[row]
+    }))
+}
+
+/// The gradient of each row's scale, added in FP64: what the rows of
+/// [`Cast::row_scale_grads`](crate::Cast::row_scale_grads) add up to.
+pub fn row_scale_grads(nonlinearity: Nonlinearity, x: &HostTensor, dy: &HostTensor) -> Result<Vec<f32>> {
+    dy.shape().must_be("dy", nonlinearity.output_shape(x.shape())?)?;
+    let (units, Shape { rows, cols, .. }) = (forward(nonlinearity, x)?, dy.shape());
+    let term = |row, col| f64::from(dy.get(row, col)) * f64::from(units.get(row, col));
+    Ok((0..rows).map(|row| (0..cols).map(|col| term(row, col)).sum::<f64>() as f32).collect())
 }
 
 /// The largest magnitude in each group of `sizes` rows, skipping NaN.

@@ -80,7 +80,7 @@ impl<'a> Transpose<'a> {
             self.dbias.map(|dbias| dbias.bind(&mut call, &mut params, self.options.noop)).transpose()?;
         // SAFETY: the tiling is that of `x`, and `out` has its transposed shape.
         unsafe {
-            self.options.launch(&mut call, config, params.tiling.blocks(), params)?;
+            self.options.launch(&mut call, config, params.tiling.tiles(), params)?;
             finish.map_or(Ok(()), |finish| finish.launch(&call))
         }
     }

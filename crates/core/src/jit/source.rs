@@ -37,6 +37,7 @@ const COMMON: &[File] = &[
     embed!("common" / "groups.cuh"),
     embed!("common" / "hopper.cuh"),
     embed!("common" / "line_io.cuh"),
+    embed!("common" / "lookup.cuh"),
     embed!("common" / "memory.cuh"),
     embed!("common" / "mma.cuh"),
     embed!("common" / "patch.cuh"),
@@ -46,6 +47,7 @@ const COMMON: &[File] = &[
     embed!("common" / "tile_io.cuh"),
     embed!("common" / "tile_reduce.cuh"),
     embed!("common" / "tiling.cuh"),
+    embed!("common" / "unaligned.cuh"),
     embed!("common" / "wgmma.cuh"),
 ];
 

@@ -3,7 +3,12 @@
 use super::{Block, Matrix};
 use crate::constants;
 
-/// The size of the words that a copy moves.
+/// What a thread moves in one instruction, except at the ends of a row that is not aligned.
+const PIECE_BYTES: u32 = 16;
+/// A row of fewer words than this has one in each piece.
+const NARROW_WORDS: u32 = 24;
+
+/// The size of the words that every row consists of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Chunking {
     word_shift: u32,
@@ -35,8 +40,12 @@ impl Chunking {
 
     /// The chunks in `rows` rows of `row_bytes`.
     pub fn chunks(self, rows: u32, row_bytes: usize) -> u64 {
-        let shift = (Self::BLOCK.threads * self.words_per_thread()).ilog2();
-        (u64::from(rows) * u64::from(self.row_words(row_bytes)) + (1 << shift) - 1) >> shift
+        let (words, piece_words) = (self.row_words(row_bytes), PIECE_BYTES >> self.word_shift);
+        // A row that is not aligned may start in the last word of its first piece.
+        let in_row =
+            if words < NARROW_WORDS { words } else { (words + piece_words - 1).div_ceil(piece_words) };
+        let pieces = u64::from(rows) * u64::from(in_row);
+        pieces.div_ceil(u64::from(Self::BLOCK.threads * self.words_per_thread()))
     }
 
     /// `WORD_BYTES` and `WORDS`.
@@ -44,7 +53,7 @@ impl Chunking {
         constants!(WORD_BYTES = 1 << self.word_shift, WORDS = self.words_per_thread())
     }
 
-    /// Narrow words come in greater numbers, to keep enough bytes in flight.
+    /// Pieces that may be single words come in greater numbers, to keep enough bytes in flight.
     fn words_per_thread(self) -> u32 {
         if self.word_shift == 4 { 4 } else { 8 }
     }

@@ -2,12 +2,16 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Block, Call, Coverage, Function, GroupsRecord, Kernel, Matrix, Program};
+use super::{Block, Call, Coverage, Function, GroupsRecord, Kernel, Matrix, Program, Work};
 use crate::jit::Unit;
 use crate::{DType, Result, Shape, Shaped, TensorMut, constants, embed, mirror, variants};
 
 /// The columns that one block sums.
 const STRIP: u32 = 32;
+/// The warps of a block.
+const WARPS: u32 = 16;
+/// Where groups have fewer rows than this on average, a block takes one for each of its warps.
+const LOW_ROWS: u32 = 32;
 
 /// The rows to be summed.
 #[derive(Clone, Copy, Debug)]
@@ -56,8 +60,12 @@ impl ColumnSums {
     /// # Safety
     /// `call` must be the one that it was made with, and must have bound every row of the summands.
     pub unsafe fn launch(self, call: &Call<'_>) -> Result<()> {
-        let blocks = u64::from(self.params.out.rows) * u64::from(self.params.out.cols.div_ceil(STRIP));
-        // SAFETY: the grid covers `dbias` exactly, and the caller vouches for the summands.
+        let Params { x, x_list, groups, out, .. } = self.params;
+        let in_batches = x_list == 0 && out.rows >= WARPS && x.rows / LOW_ROWS < out.rows;
+        let batches = if in_batches { out.rows.div_ceil(WARPS) } else { out.rows };
+        let units = u64::from(batches) * u64::from(out.cols.div_ceil(STRIP));
+        let blocks = Work::exactly(units, groups.count).blocks(call.device());
+        // SAFETY: the kernel covers `dbias` exactly, and the caller vouches for the summands.
         unsafe { call.launch(self.function, blocks, &self.params) }
     }
 }
@@ -110,7 +118,7 @@ impl Kernel for Variant {
     }
 
     fn block(&self) -> Block {
-        Block::of(16 * STRIP)
+        Block::of(WARPS * STRIP)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{GroupsRecord, Matrix};
+use super::{Device, GroupsRecord, Matrix, Work};
 use crate::mirror;
 
 /// The side of a tile, in elements.
@@ -40,9 +40,18 @@ impl Tiling {
         }
     }
 
-    /// The size of the grid: one block for each tile.
-    pub fn blocks(&self) -> u64 {
+    /// The number of tiles, for the worst routing.
+    pub fn tiles(&self) -> u64 {
         u64::from(self.row_tiles) * u64::from(self.col_tiles)
+    }
+
+    /// The size of the grid. Unless the groups are routed, each tile has a block.
+    pub fn blocks(&self, device: &Device) -> u64 {
+        if self.groups.offsets == 0 {
+            return self.tiles();
+        }
+        let unpadded = Self::whole(self.groups.rows as usize, self.cols as usize).tiles();
+        Work { groups: self.groups.count, unpadded, most: self.tiles() }.blocks(device)
     }
 }
 

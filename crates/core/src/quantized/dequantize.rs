@@ -56,7 +56,7 @@ impl<'a> Dequantize<'a> {
             aligned: params.x.data.has_whole_lines(),
         })?;
         // SAFETY: `x` has the shapes of its layout, which the tiling and `out` have too.
-        unsafe { call.launch(function, params.tiling.blocks(), &params) }
+        unsafe { call.launch(function, params.tiling.blocks(call.device()), &params) }
     }
 }
 
@@ -160,7 +160,7 @@ impl Kernel for Variant {
     }
 }
 
-pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
+pub(super) fn catalogue(coverage: Coverage) -> Vec<Unit> {
     let mut all = crate::variants!(Variant {
         output: DType::WIDE,
         scaling: &[Scaling::FP8, Scaling::NVFP4].concat(),

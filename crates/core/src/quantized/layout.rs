@@ -255,7 +255,7 @@ impl Layout {
         }
     }
 
-    fn is_block_major(&self, direction: Direction) -> bool {
+    pub(super) fn is_block_major(&self, direction: Direction) -> bool {
         use Scaling::*;
         match self.scaling {
             Block1x128 => true,
@@ -265,7 +265,7 @@ impl Layout {
     }
 
     /// The row and column of the scale of `block` in `line`.
-    fn scale_place(&self, direction: Direction, line: usize, block: usize) -> (usize, usize) {
+    pub(super) fn scale_place(&self, direction: Direction, line: usize, block: usize) -> (usize, usize) {
         if let Scaling::Mxfp8Swizzled | Scaling::Nvfp4Swizzled = self.scaling {
             let width = self.scales(direction).padded_blocks as usize;
             let atom = line / 128 * (width / 4) + block / 4;

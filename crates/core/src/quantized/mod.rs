@@ -2,17 +2,19 @@
 
 mod dequantize;
 mod layout;
+mod swizzle;
 mod tiling;
 
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-pub(crate) use dequantize::catalogue;
 pub use dequantize::{Dequantize, dequantize, dequantize_as_stored};
 pub use layout::{Direction, Grouping, LAYOUT_FORMAT, Layout, ScaleBlock, Scaling};
+pub use swizzle::{reference, swizzle_scales, unswizzle_scales};
 
-use crate::kernel::{Call, Matrix, QuantizedRecord, Side};
+use crate::jit::Unit;
+use crate::kernel::{Call, Coverage, Matrix, QuantizedRecord, ScalesRecord, Side};
 use crate::{
     DeviceTensor, Error, HostTensor, Result, Rule, Shape, Shaped, Tensor, TensorMut, View, ViewMut, ensure,
 };
@@ -215,16 +217,23 @@ impl<'a> Call<'a> {
 }
 
 fn side(layout: &Layout, direction: Direction, Part { data, scale_inv, amax }: Part<Matrix>) -> Result<Side> {
-    let mut scales = layout.scales(direction);
-    if let Some(Matrix { address, pitch, .. }) = scale_inv {
-        let dense = layout.scale_shape(direction).row_bytes() as u64;
-        ensure!(
-            pitch == dense,
-            Shape,
-            "scale_inv",
-            "has rows {pitch} bytes apart, but must be dense: {dense}"
-        );
-        scales.address = address;
-    }
+    let scales = scale_inv.map_or(Ok(layout.scales(direction)), |scales| {
+        scales_record("scale_inv", layout, direction, scales)
+    })?;
     Ok(Side { data, scales, amax: amax.map_or(0, |amax| amax.address) })
+}
+
+fn scales_record(
+    argument: &'static str,
+    layout: &Layout,
+    direction: Direction,
+    scales: Matrix,
+) -> Result<ScalesRecord> {
+    let (pitch, dense) = (scales.pitch, layout.scale_shape(direction).row_bytes() as u64);
+    ensure!(pitch == dense, Shape, argument, "has rows {pitch} bytes apart, but must be dense: {dense}");
+    Ok(ScalesRecord { address: scales.address, ..layout.scales(direction) })
+}
+
+pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
+    [dequantize::catalogue(coverage), swizzle::catalogue(coverage)].concat()
 }

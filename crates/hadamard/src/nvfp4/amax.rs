@@ -71,6 +71,6 @@ pub(super) unsafe fn launch(call: &Call<'_>, config: Config, params: &Params) ->
     // SAFETY: the caller's promise.
     unsafe {
         call.clear(clear, targets, params.tiling.groups.count as usize, params.noop)?;
-        call.launch(measure, params.tiling.blocks(), params)
+        call.launch(measure, params.tiling.blocks(call.device()), params)
     }
 }

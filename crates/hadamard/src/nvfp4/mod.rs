@@ -106,7 +106,11 @@ impl<'a> Nvfp4Cast<'a> {
             if missing.contains(&true) {
                 amax::launch(&call, config.amax_pass(missing), &params)?;
             }
-            call.launch(cast, params.tiling.blocks().max(layout.group_count().min(1) as u64), &params)
+            call.launch(
+                cast,
+                params.tiling.blocks(call.device()).max(layout.group_count().min(1) as u64),
+                &params,
+            )
         }
     }
 }

@@ -4,7 +4,7 @@ mod fwht;
 mod nvfp4;
 mod rht;
 
-pub use fusewire_core::reference::{dequantize, dequantize_as_stored};
+pub use fusewire_core::reference::{dequantize, dequantize_as_stored, swizzle_scales, unswizzle_scales};
 pub use fwht::fwht;
 pub use nvfp4::{Nvfp4Cast, amax};
 pub use rht::{inverse_rht, rht};

@@ -129,6 +129,17 @@ fn groups_on_the_device() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn thousands_of_groups() {
+    let (stream, (rows, sizes)) = (gpu(), cases::crowded_routing());
+    let mut groups = Groups::from_sizes(&stream, &sizes).unwrap();
+    for (cols, multiple) in [(0, 16), (3, 1), (512, 16), (515, 16)] {
+        round_trip(&stream, Shape::new(DType::BF16, rows, cols), &groups, &sizes, multiple, Placement::Dense);
+    }
+    assert!(!groups.take_fault(&stream).unwrap());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn bad_offsets_are_clamped_and_flagged() {
     let stream = gpu();
     for (offsets, mended) in cases::bad_offsets() {

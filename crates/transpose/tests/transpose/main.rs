@@ -1,10 +1,12 @@
 //! Transposes and casts: the references, the kernels' variants, and the kernels against the references.
 
 mod fixture;
+mod gating;
 mod gpu;
 mod overflow;
 mod properties;
 mod recipe;
+mod swizzle;
 
 mod nvrtc {
     #[test]

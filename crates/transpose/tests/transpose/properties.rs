@@ -50,7 +50,7 @@ proptest! {
     }
 
     #[test]
-    fn backward_is_the_slope_of_forward(f in 0..11usize, a in -4.0..4.0f32, b in -4.0..4.0f32) {
+    fn backward_is_the_slope_of_forward(f in 0..nonlinearities().len(), a in -4.0..4.0f32, b in -4.0..4.0f32) {
         prop_assume!([a, a - 1.25, b.abs() - 1.25].iter().all(|kink| kink.abs() > 0.02));
         let f = nonlinearities()[f];
         let inputs = if let Nonlinearity::Plain(_) = f { vec![a] } else { vec![a, b] };

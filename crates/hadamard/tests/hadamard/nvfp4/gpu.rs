@@ -92,6 +92,24 @@ fn every_tie_rounds_to_even() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn every_16_bit_value_rounds_like_the_reference_under_any_amax() {
+    // An amax that is too low saturates blocks, and a huge one makes their multipliers subnormal.
+    let amaxes = [1e-36, 1e-3, 2.625, 3.0, 7.0, 448.0, 60000.0, 1e36, 3e38];
+    amaxes.par_iter().for_each(|&amax| {
+        for dtype in [DType::BF16, DType::F16] {
+            // A block has 16 values that are `step` codes apart, and so spans from a part of a binade to several.
+            let x = HostTensor::from_fn(Shape::new(dtype, 1 << 16, 48), |row, col| {
+                let step = [1, 37, 301][col / 16];
+                dtype.decode(((row + col % 16 * step) % (1 << 16)) as u32)
+            });
+            let (directions, amax) = (&[Direction::Rowwise], [Some(vec![amax]), None]);
+            Recipe { directions, amax, ..Recipe::all()[0].clone() }.check(&x, Placement::Dense);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn stochastic_rounding_has_no_bias_and_repeats() {
     super::rounds_stochastically_with_no_bias(&Recipe::run_dense);
 }
@@ -142,6 +160,13 @@ fn groups_with_empty_ones_everywhere_and_nan_in_spare_rows() {
         Recipe { grouping: Grouping::Stacked(3), ..recipe.clone() }
             .check(&data(DType::BF16, 3 * 130, 160), Placement::Dense);
     });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn thousands_of_groups() {
+    let (rows, sizes) = cases::crowded_routing();
+    Recipe::all()[1].clone().routed(&sizes).check(&data(DType::BF16, rows, 8), Placement::Dense);
 }
 
 #[test]

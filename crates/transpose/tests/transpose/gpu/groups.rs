@@ -31,6 +31,19 @@ fn routed_groups_with_every_scheme() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn thousands_of_groups() {
+    let (rows, sizes) = cases::crowded_routing();
+    Recipe::schemes(DType::E4M3).par_iter().for_each(|recipe| {
+        let recipe = Recipe { dbias: true, ..recipe.clone().routed(&sizes) };
+        let rowwise = Recipe { dbias: false, directions: &[Direction::Rowwise], ..recipe.clone() };
+        [recipe, rowwise]
+            .par_iter()
+            .for_each(|recipe| assert!(!recipe.check(&gpu(), &tokens(rows, 8, &sizes)).fault));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn stacked_weights_are_tiled_group_by_group() {
     Recipe::schemes(DType::E4M3).into_par_iter().for_each(|recipe| {
         for (count, rows) in [(1, 70), (3, 130), (5, 256), (2, 0)] {
@@ -49,7 +62,10 @@ fn bad_offsets_are_clamped_and_flagged() {
             dbias: true,
             ..Recipe::new(DType::E4M3, Scaling::Block1x128).routed(&mended)
         };
-        assert!(recipe.check(&gpu(), &tokens(cases::BAD_OFFSET_ROWS, 136, &mended)).fault);
+        let rowwise = Recipe { dbias: false, directions: &[Direction::Rowwise], ..recipe.clone() };
+        for recipe in [recipe, rowwise] {
+            assert!(recipe.check(&gpu(), &tokens(cases::BAD_OFFSET_ROWS, 136, &mended)).fault);
+        }
     }
 }
 

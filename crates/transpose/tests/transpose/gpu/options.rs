@@ -89,12 +89,19 @@ fn bad_input_is_refused_with_the_output_untouched() {
         assert_eq!(out.download(), blank);
     };
     let (cast, whole, blocks) = (|| Cast::new(x.view()), Scaling::PerTensor, Scaling::Block1x128);
+    let wide = tensor(DType::BF16, 40, 96);
+    let glu = || Cast::new(wide.view()).forward(Nonlinearity::Gated(Activation::Sigmoid));
 
     refuse(whole, Cast::new(codes.view()), "x", Rule::DType);
     refuse(whole, Cast::new(odd.view()), "out", Rule::Shape);
     refuse(whole, Cast::new(odd.view()).forward(Nonlinearity::Gated(Activation::Silu)), "x", Rule::Shape);
     refuse(whole, cast().backward(Activation::Gelu, odd.view()), "dy", Rule::Shape);
     refuse(whole, cast().forward(Nonlinearity::ClampedSwiglu(Clamp::new(f32::NAN))), "clamp", Rule::Value);
+    refuse(whole, cast().interleaved(8), "interleaved", Rule::Value);
+    refuse(whole, cast().forward(Activation::Silu).row_scales(&enough), "row_scales", Rule::Value);
+    refuse(whole, glu().interleaved(5), "interleaved", Rule::Value);
+    refuse(whole, glu().row_scales(&one), "row_scales", Rule::Shape);
+    refuse(whole, glu().row_scale_grads(tall.view_mut()), "row_scale_grads", Rule::Value);
     refuse(whole, cast().groups(&groups), "groups", Rule::Shape);
     refuse(whole, cast().gather(&indices), "gather", Rule::Value);
     refuse(whole, cast().scale(&empty), "scale", Rule::Shape);

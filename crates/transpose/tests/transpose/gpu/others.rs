@@ -79,6 +79,7 @@ fn dequantization_of_every_scheme_and_code() {
             (whole(DType::E5M2), 303, 45),
             (stacked, 390, 144),
             (whole(DType::E5M2).routed(&[128, 0, 130, 65]), 340, 144),
+            (whole(DType::E4M3).routed(&[3; 150]), 460, 16),
         ];
         recipes.par_iter().enumerate().for_each(|(index, (recipe, rows, cols))| {
             let (stream, shape) = (gpu(), Shape::new(DType::WIDE[(turn + index) % 3], *rows, *cols));
