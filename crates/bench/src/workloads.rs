@@ -24,6 +24,8 @@ pub struct Workload {
     routing: Option<String>,
     /// What the routing's sizes are multiplied by.
     times: Option<usize>,
+    /// How many groups each of the routing's becomes. They share its rows evenly.
+    split: Option<usize>,
     #[serde(skip)]
     sizes: Option<Vec<usize>>,
     /// The sides of square tensors, in place of a routing.
@@ -45,9 +47,15 @@ fn parse(text: &str) -> Result<Vec<Workload>> {
     for workload in &mut workloads {
         let sizes = workload.routing.as_ref().and_then(|name| routings.get(name));
         let times = workload.times.unwrap_or(1);
-        workload.sizes = sizes.map(|sizes| sizes.iter().map(|size| size.saturating_mul(times)).collect());
+        let parts = workload.split.unwrap_or(1);
+        workload.sizes = sizes
+            .map(|sizes| sizes.iter().flat_map(|size| split(size.saturating_mul(times), parts)).collect());
     }
     Ok(workloads)
+}
+
+fn split(rows: usize, parts: usize) -> impl Iterator<Item = usize> {
+    (0..parts).map(move |part| rows / parts + usize::from(part < rows % parts))
 }
 
 impl Workload {
