@@ -60,3 +60,28 @@ struct Relu {
 struct SquaredRelu {
   static DEVICE Activated at(float x) { return x > 0 ? Activated{x * x, 2 * x} : Activated{0, 0}; }
 };
+
+// A gated unit is f(a) * g(b). These are f and g with their slopes.
+struct Gate {
+  Activated f, g;
+
+  DEVICE float value() const { return f.value * g.value; }
+  DEVICE float gradient(bool of_a, float dy) const { return of_a ? f.slope * dy * g.value : dy * f.value * g.slope; }
+};
+
+struct ClampedSwiglu {};
+
+// Its options.
+struct Clamp {
+  float limit, alpha, offset;
+};
+
+template <class A> DEVICE Gate gate_at(float a, float b, const Clamp& clamp = {}) {
+  if constexpr (is_same<A, ClampedSwiglu>) {
+    const Activated f = swish(fminf(a, clamp.limit), clamp.alpha);
+    return {{f.value, a <= clamp.limit ? f.slope : 0},
+            {fminf(fmaxf(b, -clamp.limit), clamp.limit) + clamp.offset, fabsf(b) <= clamp.limit ? 1.0f : 0.0f}};
+  } else {
+    return {A::at(a), {b, 1}};
+  }
+}

@@ -6,8 +6,9 @@
 struct NoBias;
 constexpr bool HAS_BIAS = !is_same<BIAS, NoBias>;
 
+// Columns past the last, which are never stored, repeat it.
 template <class T = BIAS> DEVICE float bias_at(const Params& p, const Problem& problem, u32 col) {
-  if constexpr (HAS_BIAS) return col < problem.n ? load_element<T>(p.bias.row(problem.group), col) : 0;
+  if constexpr (HAS_BIAS) return load_element<T>(p.bias.row(problem.group), min(col, problem.n - 1));
   return 0;
 }
 

@@ -21,7 +21,7 @@ struct Swiglu {
 constexpr u32 SWIGLU_LANES = 8;
 
 template <class T> DEVICE Line<T> swiglu_forward(const Line<T>& a, const Line<T>& b, float scale) {
-  return make_line<T>([&](u32 j) { return Silu::at(a[j]).value * b[j] * scale; });
+  return make_line<T>([&](u32 j) { return gate_at<Silu>(a[j], b[j]).value() * scale; });
 }
 
 template <class T> struct SwigluGrads {
@@ -34,11 +34,12 @@ template <class T>
 DEVICE SwigluGrads<T> swiglu_backward(const Line<T>& g, const Line<T>& a, const Line<T>& b, float scale) {
   float da[8], db[8], sum = 0;
   UNROLL for (u32 j = 0; j < 8; ++j) {
-    const Activated silu = Silu::at(a[j]);
-    const float gb = g[j] * b[j];
-    da[j] = gb * scale * silu.slope;
-    db[j] = g[j] * scale * silu.value;
-    sum = fmaf(gb, silu.value, sum);
+    // The row's scale comes in early, which `Gate::gradient` would round differently.
+    const Gate gate = gate_at<Silu>(a[j], b[j]);
+    const float of_f = g[j] * gate.g.value;
+    da[j] = of_f * scale * gate.f.slope;
+    db[j] = g[j] * scale * gate.f.value * gate.g.slope;
+    sum = fmaf(of_f, gate.f.value, sum);
   }
   UNROLL for (u32 bit = 1; bit < SWIGLU_LANES; bit *= 2) sum += from_partner(sum, bit);
   return {make_line<T>([&](u32 j) { return da[j]; }), make_line<T>([&](u32 j) { return db[j]; }), sum};

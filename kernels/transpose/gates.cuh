@@ -1,27 +1,6 @@
-// Gated units, and where their two inputs lie in a row.
+// Where the two inputs of gated units lie in a row.
 #pragma once
-#include "common/activations.cuh"
-#include "transpose/params.cuh"
-
-// A gated unit is f(a) * g(b). These are f and g with their slopes.
-struct Gate {
-  Activated f, g;
-
-  DEVICE float value() const { return f.value * g.value; }
-  DEVICE float gradient(bool of_a, float dy) const { return of_a ? f.slope * dy * g.value : dy * f.value * g.slope; }
-};
-
-struct ClampedSwiglu {};
-
-template <class A> DEVICE Gate gate_at(float a, float b, const Clamp& clamp) {
-  if constexpr (is_same<A, ClampedSwiglu>) {
-    const Activated f = swish(fminf(a, clamp.limit), clamp.alpha);
-    return {{f.value, a <= clamp.limit ? f.slope : 0},
-            {fminf(fmaxf(b, -clamp.limit), clamp.limit) + clamp.offset, fabsf(b) <= clamp.limit ? 1.0f : 0.0f}};
-  } else {
-    return {A::at(a), {b, 1}};
-  }
-}
+#include "common/base.cuh"
 
 // A row is runs of a and of b in turn. Unless it is INTERLEAVED, it has one of each. NONE maps to NONE.
 template <bool INTERLEAVED> struct Runs {

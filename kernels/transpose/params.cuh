@@ -1,5 +1,6 @@
 // The parameter of the cast kernel.
 #pragma once
+#include "common/activations.cuh"
 #include "common/quantized.cuh"
 #include "common/scaling.cuh"
 
@@ -8,11 +9,6 @@ enum class Fusion { Move, None, Forward, Backward, GatedForward, GatedBackward, 
 
 // Where the groups come from. Gathered is Routed with the input's rows picked by index.
 enum class Source { Equal, Routed, Gathered, List };
-
-// The options of clamped SwiGLU.
-struct Clamp {
-  float limit, alpha, offset;
-};
 
 // The options that only the general gated fusions read.
 struct Gating {

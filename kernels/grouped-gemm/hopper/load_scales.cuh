@@ -21,9 +21,13 @@ template <u32 COUNT> class LaneScales {
       const float* own = advanced(first, line, sizeof(float));
       UNROLL for (u32 i = 0; i < COUNT; ++i) if (i32(end - line) > i32(i * WARP)) values[i] =
           load<float>(own + i * WARP);
-    } else {
+    } else if (COUNT > 1) {
+      // The shuffle keeps these offsets from being held in registers, which the usual case needs.
+      const u32 own = from_lane(line, lane_id());
       UNROLL for (u32 i = 0; i < COUNT; ++i) values[i] =
-          load<float>(first + view.offset_of(min(line + i * WARP, end - 1)));
+          load<float>(first + view.offset_of(min(own + i * WARP, end - 1)));
+    } else {
+      values[0] = load<float>(first + view.offset_of(min(line, end - 1)));
     }
   }
 
