@@ -62,13 +62,6 @@ def layer(results: dict[str, Rows]) -> Table:
                 yield f"`{name}`", peer, *figures, over(rows, fastest_rival(rows)) if peer == OURS else ""
 
 
-def built(results: dict[str, Rows]) -> Table:
-    yield "Workload", "NVRTC, µs", "Built by nvcc, µs", "Ratio"
-    for name, rows in sorted(results.items()):
-        if f"{OURS}-built" in rows:
-            yield f"`{name}`", rows[OURS]["us"], rows[f"{OURS}-built"]["us"], over(rows, f"{OURS}-built")
-
-
 def markdown(table: Table) -> str:
     head, *body = ([*map(str, row)] for row in table)
     rules = [
@@ -98,7 +91,7 @@ def main() -> None:
     measured = read([RESULTS])
     results = {name: measured[name] for name in WORKLOADS}
     page = (DOCS / "benchmarks.md").read_text()
-    for table in (memory, gemm, layer, built):
+    for table in (memory, gemm, layer):
         page = re.sub(rf"(<!-- {table.__name__} -->\n)(\|.*\n)*", rf"\g<1>{markdown(table(results))}", page)
     (DOCS / "benchmarks.md").write_text(page)
     chart(results)

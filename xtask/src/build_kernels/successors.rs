@@ -44,3 +44,19 @@ fn of_cast(name: &str, recording: &str) -> Vec<String> {
     }
     names
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_highest_fp8_wgrad_gets_room_for_its_scales_under_every_config() {
+        let name = |stages, boxes, bytes| {
+            format!(
+                "[ C_LINE_SCALES=true TILE_ROWS=256 STAGES={stages} EXIT_BOXES={boxes} SHARED_BYTES={bytes} ]"
+            )
+        };
+        assert_eq!(of(&name(4, 1, 217_088), ""), [name(3, 2, 187_392), name(4, 1, 220_160)]);
+        assert_eq!(of(&name(3, 2, 184_320), ""), [name(3, 2, 187_392)]);
+    }
+}
