@@ -5,7 +5,7 @@
 #include "grouped-gemm/hopper/shared_storage.cuh"
 
 // The scales of one operand of a tile, COUNT lines to a lane. The warp shares its scheduler with consumers that
-// are short of issue slots, so all that can be is worked out once.
+// are short of issue slots, so the usual scales take a single address.
 template <u32 COUNT> class LaneScales {
  public:
   // Lines from `end` on feed only accumulators that are dropped.
@@ -19,21 +19,24 @@ template <u32 COUNT> class LaneScales {
     const float* first = view.first + u64(k_block) * view.k_block_stride;
     if (COUNT > 1 && view.is_per_line()) {
       const float* own = advanced(first, line, sizeof(float));
-      UNROLL for (u32 i = 0; i < COUNT; ++i) if (i32(end - line) > i32(i * WARP)) values[i] =
-          load<float>(own + i * WARP);
+      UNROLL for (u32 i = 0; i < COUNT; ++i) {
+        if (i32(end - line) > i32(i * WARP)) values[i] = load<float>(own + i * WARP);
+      }
     } else if (COUNT > 1) {
       // The shuffle keeps these offsets from being held in registers, which the usual case needs.
       const u32 own = from_lane(line, lane_id());
-      UNROLL for (u32 i = 0; i < COUNT; ++i) values[i] =
-          load<float>(first + view.offset_of(min(own + i * WARP, end - 1)));
+      UNROLL for (u32 i = 0; i < COUNT; ++i) {
+        values[i] = load<float>(first + view.offset_of(min(own + i * WARP, end - 1)));
+      }
     } else {
       values[0] = load<float>(first + view.offset_of(min(line, end - 1)));
     }
   }
 
   template <bool ON_M> DEVICE void put(float* scales, float factor) const {
-    UNROLL for (u32 i = 0; i < COUNT; ++i) scales[i * WARP + ScaleStage::place_of<ON_M>(lane_id())] =
-        values[i] * factor;
+    UNROLL for (u32 i = 0; i < COUNT; ++i) {
+      scales[i * WARP + ScaleStage::place_of<ON_M>(lane_id())] = values[i] * factor;
+    }
   }
 
   // As a chunk for each line, whose first half takes the scale's two TF32 terms.

@@ -17,7 +17,7 @@ template <class Promotion> class MainloopFp8 {
   template <u32 COUNT> DEVICE void multiply(const WorkTile& tile, float (&accumulators)[COUNT]) {
     // Only tall tiles are common enough to be worth the code.
     constexpr u32 UNROLLED = COUNT > Promotion::TURN ? Promotion::UNROLLED : 1;
-    // The partial sums seem to live from tile to tile, and the direct store needs their registers.
+    // To ptxas the partial sums live from tile to tile. Clearing them frees their registers for the direct store.
     if (EPILOGUE == Epilogue::DirectStore) partial = {}, promotion = {};
     stages.wait();
     _Pragma("unroll UNROLLED") for (u32 left = k_blocks_of(tile); left > 0; --left) {
@@ -36,7 +36,7 @@ template <class Promotion> class MainloopFp8 {
     const ScaleStage& scales = shared.scales[scale_state.index];
     const Subtile subtile = subtile_of(consumer, FIRST / SUBTILE_ACCUMULATORS, 2 * COUNT);
 
-    // A single turn has none to overlap with.
+    // Swapped tiles take a single turn, which cannot overlap another, so their partial sums may be fresh.
     const auto issue = [&] { stages.issue<OWN, SWAP_AB>(partial.sums, subtile, SWAP_AB ? 0 : overwrite); };
     promotion.template multiply<INDEX>(scales, subtile, overwrite, issue);
     const u32 finished = IS_LAST ? stages.advance() : NONE;
