@@ -33,6 +33,7 @@ const COMMON: &[File] = &[
     embed!("common" / "base.cuh"),
     embed!("common" / "chunk.cuh"),
     embed!("common" / "dispatch.cuh"),
+    embed!("common" / "expand.cuh"),
     embed!("common" / "formats.cuh"),
     embed!("common" / "groups.cuh"),
     embed!("common" / "hopper.cuh"),
