@@ -25,6 +25,17 @@ template <bool TRANSPOSE> DEVICE Fragment ldmatrix(const uint4& row) {
   return f;
 }
 
+// Exchanges a fragment's lines with its K.
+DEVICE Fragment transposed(const Fragment& f) {
+  Fragment turned;
+  UNROLL for (u32 w = 0; w < 4; ++w) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+                 : "=r"(turned.words[w])
+                 : "r"(f.words[w / 2 + w % 2 * 2]));
+  }
+  return turned;
+}
+
 // d[16 x 16] += a * b^T, in eight accumulators a thread.
 template <class T> DEVICE void mma(float* d, const Fragment& a, const Fragment& b) {
 #define MMA(type)                                                                               \

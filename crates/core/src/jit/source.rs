@@ -50,6 +50,7 @@ const COMMON: &[File] = &[
     embed!("common" / "tiling.cuh"),
     embed!("common" / "unaligned.cuh"),
     embed!("common" / "wgmma.cuh"),
+    embed!("common" / "wgmma_registers.cuh"),
 ];
 
 /// A file with one `extern "C"` kernel that is named like the file.
