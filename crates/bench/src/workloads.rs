@@ -158,7 +158,7 @@ impl Workload {
 
     /// Whether it is a whole expert layer.
     pub fn is_layer(&self) -> bool {
-        self.op.trim_end_matches("_fp8") == "moe_layer"
+        matches!(self.op.as_str(), "moe_layer" | "moe_layer_fp8" | "moe_layer_fp8_cast")
     }
 
     /// The floating-point operations of a GEMM, or of a layer's six.

@@ -24,6 +24,8 @@ pub struct Step {
     weights: [DeviceTensor; 2],
     /// The same in FP8, if that is what is multiplied.
     quantized: Option<[Quantized<DeviceTensor>; 2]>,
+    /// Whether every step casts them again.
+    casts_weights: bool,
     x: DeviceTensor,
     dy: DeviceTensor,
     y: DeviceTensor,
@@ -61,7 +63,7 @@ fn layer<'a>(
 }
 
 impl Step {
-    /// The layer of a `moe_layer` or `moe_layer_fp8` workload. FP8 weights are cast off the clock.
+    /// The layer of a `moe_layer` or `moe_layer_fp8` workload. Only `moe_layer_fp8_cast` has the weights' cast on the clock.
     pub fn new(stream: &Stream, workload: &Workload) -> Result<Self> {
         let (sizes, top_k) = (workload.sizes()?, workload.number("top_k")?);
         let (experts, hidden, inner) = (sizes.len(), workload.number("hidden")?, workload.number("inner")?);
@@ -78,7 +80,7 @@ impl Step {
             quantize_weights(stream, stack.view(), out.view_mut())?;
             Ok(out)
         };
-        let fp8 = workload.op.ends_with("_fp8");
+        let fp8 = workload.op.contains("_fp8");
         let quantized = if fp8 { Some([quantize(&weights[0])?, quantize(&weights[1])?]) } else { None };
         let layer = layer(&routing, &weights, &quantized)?;
         let of_tokens = || device_normal(stream, tokens, hidden);
@@ -99,6 +101,7 @@ impl Step {
             routing,
             weights,
             quantized,
+            casts_weights: workload.op.ends_with("_cast"),
         })
     }
 
@@ -208,6 +211,11 @@ impl Step {
 
 impl Job for Step {
     fn launch(&mut self, stream: &Stream) -> fusewire_moe::Result<()> {
+        if self.casts_weights {
+            for (stack, codes) in self.weights.iter().zip(self.quantized.iter_mut().flatten()) {
+                quantize_weights(stream, stack.view(), codes.view_mut())?;
+            }
+        }
         self.routing.update(stream, &self.ids, &self.gates)?;
         let (layer, [dup, ddown]) =
             (layer(&self.routing, &self.weights, &self.quantized)?, &mut self.dweights);
