@@ -37,6 +37,21 @@ struct Gelu {
   }
 };
 
+struct GeluErf {
+  // The normal distribution's tail beyond |x| is exp(-x^2 / 2) times a polynomial in t, which was interpolated at
+  // Chebyshev's nodes. It is within 2e-7 of itself until the tail leaves F32, and shares its exponential with the slope.
+  static DEVICE Activated at(float x) {
+    constexpr float COEFFICIENTS[] = {-0.066306988f, 0.221211329f, -0.163259644f, 0.195048283f,
+                                      0.027689698f,  0.100026716f, 0.092007005f,  0.093583540f};
+    constexpr float DENSITY_AT_ZERO = 0.39894228f;
+    const float t = fast_reciprocal(fmaf(fabsf(x), 0.234375f, 1)), bell = fast_exp2(x * x * (-LOG2_E / 2));
+    float polynomial = COEFFICIENTS[0];
+    UNROLL for (u32 i = 1; i < 8; ++i) polynomial = fmaf(polynomial, t, COEFFICIENTS[i]);
+    const float tail = polynomial * t * bell, below = x > 0 ? 1 - tail : tail;
+    return {x * below, fmaf(x * DENSITY_AT_ZERO, bell, below)};
+  }
+};
+
 struct Silu {
   static DEVICE Activated at(float x) { return swish(x, 1); }
 };
@@ -73,14 +88,16 @@ struct ClampedSwiglu {};
 
 // Its options.
 struct Clamp {
-  float limit, alpha, offset;
+  float gate_limit, up_limit, alpha, offset;
 };
 
+// A plain activation is a gated one whose `b` is 1.
 template <class A> DEVICE Gate gate_at(float a, float b, const Clamp& clamp = {}) {
   if constexpr (is_same<A, ClampedSwiglu>) {
-    const Activated f = swish(fminf(a, clamp.limit), clamp.alpha);
-    return {{f.value, a <= clamp.limit ? f.slope : 0},
-            {fminf(fmaxf(b, -clamp.limit), clamp.limit) + clamp.offset, fabsf(b) <= clamp.limit ? 1.0f : 0.0f}};
+    const Activated f = swish(fminf(a, clamp.gate_limit), clamp.alpha);
+    const float limited = fminf(fmaxf(b, -clamp.up_limit), clamp.up_limit);
+    return {{f.value, a <= clamp.gate_limit ? f.slope : 0},
+            {limited + clamp.offset, fabsf(b) <= clamp.up_limit ? 1.0f : 0.0f}};
   } else {
     return {A::at(a), {b, 1}};
   }

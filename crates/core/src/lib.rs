@@ -23,6 +23,7 @@ mod groups;
 mod host;
 mod list;
 mod mirror;
+mod nonlinearity;
 mod owned;
 mod quantized;
 mod registry;
@@ -42,6 +43,7 @@ pub use activation::Activation;
 pub use argument::{Argument, Input};
 pub use driver::driver_version;
 pub use kernel::Device;
+pub use nonlinearity::{Clamp, Nonlinearity};
 #[doc(hidden)]
 pub use quantized::ScaleBlock;
 pub use quantized::{
@@ -71,8 +73,8 @@ pub mod types {
 /// The CPU twins of device code that several families use.
 #[doc(hidden)]
 pub mod reference {
-    pub use crate::activation::swish;
     pub use crate::host::gather;
+    pub use crate::nonlinearity::Unit;
     pub use crate::quantized::reference::{swizzle_scales, unswizzle_scales};
     pub use crate::quantized::{dequantize, dequantize_as_stored};
     pub use crate::scaling::{ScaleRule, amax, amax_or_nan, mxfp8_scale};

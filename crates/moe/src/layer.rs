@@ -17,7 +17,7 @@ use crate::buffers::{Buffers, Saved};
 use crate::gate_grads::gate_grads;
 use crate::memory::Activation::{self, *};
 use crate::memory::{Extents, Home, Memory, Sizes};
-use crate::{Combine, Gradients, Routing, checks, dispatch, dispatch_codes, fp8};
+use crate::{Combine, Experts, ExpertsConfig, Gradients, Routing, checks, dispatch, dispatch_codes, fp8};
 
 /// SwiGLU experts under a routing. It only borrows, so make one for each step.
 ///
@@ -44,18 +44,16 @@ impl<'a> Layer<'a> {
         up: impl Into<Operand<'a>>,
         down: impl Into<Operand<'a>>,
     ) -> Result<Self> {
-        let (up, down, experts) = (up.into(), down.into(), routing.groups().count());
-        let (up_shape, down_shape) = (stack_shape("up", &up)?, stack_shape("down", &down)?);
-        let (hidden, inner) = checks::stacks(up_shape, down_shape, experts)?;
-        for (name, stack, shape) in [("up", &up, up_shape), ("down", &down, down_shape)] {
-            match stack {
-                Operand::Quantized(codes) => fp8::check_weights(name, codes.layout(), experts)?,
-                _ => shape.must_hold(name, &[DType::BF16, DType::F16])?,
-            }
-        }
-        let fp8 = matches!(up, Operand::Quantized(_));
-        let dtype = if fp8 { DType::BF16 } else { up_shape.dtype };
-        let extents = Extents { rows: routing.choice_rows().len(), experts, hidden, inner, dtype, fp8 };
+        Self::with_experts(routing, Experts::new(up, down))
+    }
+
+    /// Checks the experts' weights and biases against each other and the routing.
+    pub fn with_experts(routing: &'a Routing, experts: Experts<'a>) -> Result<Self> {
+        let (config, Experts { up, down, .. }) = (experts.config(routing.groups().count())?, experts);
+        let plain = ExpertsConfig::new(config.count, config.hidden, config.inner, config.dtype);
+        let is_plain = config == ExpertsConfig { quantization: config.quantization, ..plain };
+        ensure!(is_plain, Value, "experts", "are {config:?}, but a layer takes only plain SwiGLU");
+        let extents = Extents::new(&config, routing.choice_rows().len());
         Ok(Self { routing, up, down, extents, sizes: Sizes::new(&extents)?, frozen: false })
     }
 
@@ -191,8 +189,7 @@ impl<'a> Layer<'a> {
 
     fn check_tokens(&self, tensors: impl IntoIterator<Item = (&'static str, Shape)>) -> Result<()> {
         let wanted = Shape::new(self.extents.dtype, self.routing.tokens(), self.extents.hidden);
-        let meaning = "the routing's tokens by the weights' hidden size";
-        tensors.into_iter().try_for_each(|(name, shape)| checks::shape(name, shape, wanted, meaning))
+        checks::layer_tokens(tensors, wanted)
     }
 
     fn check_gradients(&self, gradients: &Gradients<'_>) -> Result<()> {

@@ -5,6 +5,7 @@
 //! | [`Routing`] | Sorts the tokens' choices by expert, in a stable order |
 //! | [`dispatch`] | Copies each token to the rows of its experts |
 //! | [`Combine`] | Adds up each token's rows, weighted by its gates |
+//! | [`Experts`] | Describes the experts: their weights, biases and activation |
 //! | [`Layer`] | Runs the experts: `y[t] = Σ gate · down(silu(a) · b)`, where `[a, b] = up(x[t])` |
 //! | [`Gradients`] | Says which gradients the backward pass computes |
 //! | [`quantize_weights`] | Prepares a weight stack for FP8 |
@@ -33,6 +34,8 @@ mod buffers;
 mod checks;
 mod choices;
 mod codes;
+mod config;
+mod experts;
 mod fp8;
 mod gate_grads;
 mod gates;
@@ -45,11 +48,15 @@ mod routing;
 pub use choices::{Combine, dispatch};
 #[doc(hidden)]
 pub use codes::dispatch_codes;
+pub use config::{ExpertsConfig, GateUp, Quantization};
+pub use experts::{Description, Experts};
 pub use fp8::{quantize_weights, weights_layout};
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
-pub use fusewire_core::{Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling};
+pub use fusewire_core::{
+    Activation, Clamp, Direction, Grouping, LAYOUT_FORMAT, Layout, Nonlinearity, Part, Quantized, Scaling,
+};
 pub use fusewire_grouped_gemm::{GroupedGemm, Operand};
 pub use gradients::Gradients;
 pub use layer::Layer;

@@ -12,7 +12,7 @@ use fusewire_grouped_gemm::Swiglu;
 
 use self::Activation::*;
 use self::Step::*;
-use crate::fp8;
+use crate::{ExpertsConfig, Quantization, fp8};
 
 const ALIGNMENT: usize = 256;
 
@@ -95,6 +95,11 @@ pub(crate) struct Extents {
 }
 
 impl Extents {
+    pub fn new(config: &ExpertsConfig, rows: usize) -> Self {
+        let ExpertsConfig { count: experts, hidden, inner, dtype, quantization, .. } = *config;
+        Self { rows, experts, hidden, inner, dtype, fp8: quantization == Quantization::Fp8 }
+    }
+
     pub fn shape(&self, activation: Activation) -> Shape {
         let (dtype, cols) = match activation {
             X | Y | Dy | Dx => (self.dtype, self.hidden),

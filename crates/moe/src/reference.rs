@@ -1,8 +1,17 @@
 //! The layer on the CPU, in FP64. It needs no CUDA, and is the specification of the kernels.
 
-use fusewire_core::{HostTensor, Result, Shape, Shaped, ensure};
+mod expert;
+mod matrix;
+mod step;
 
-use crate::{ExpertId, checks, routing};
+pub use expert::{ChoiceGradients, Expert};
+use fusewire_core::{HostTensor, Result, Shape, Shaped, ensure};
+pub use step::{Step, Wanted, forward};
+
+use crate::{Description, ExpertId, checks, routing};
+
+/// [`Experts`](crate::Experts) on the CPU, with the same options. The weights are stacks, of any type.
+pub type Experts<'a> = Description<&'a HostTensor, &'a HostTensor>;
 
 /// What a [`Routing`](crate::Routing) holds after its update.
 #[derive(Clone, Debug, PartialEq)]
@@ -80,159 +89,5 @@ impl Routing {
         self.choice_rows[token * self.top_k..][..self.top_k]
             .iter()
             .filter_map(|&row| usize::try_from(row).ok())
-    }
-}
-
-/// One expert. A layer's output for a token is the sum of [`forward`](Self::forward) over its choices, and each of
-/// its gradients is a sum of [`backward`](Self::backward).
-#[derive(Clone, Debug)]
-pub struct Expert {
-    hidden: usize,
-    inner: usize,
-    up: Vec<f64>,
-    down: Vec<f64>,
-}
-
-/// The gradients that come from one choice of one token.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct ChoiceGradients {
-    /// Of the token.
-    pub dx: Vec<f64>,
-    /// Of the gate.
-    pub dgate: f64,
-    /// Of `up(x)`. Its outer product with `x` is the gradient of `up`.
-    pub dproduct: Vec<f64>,
-    /// The gated units. The outer product of `dy` with them is the gradient of `down`.
-    pub units: Vec<f64>,
-}
-
-impl Expert {
-    /// An expert from its own `[2 * inner, hidden]` and `[hidden, inner]` weights.
-    pub fn new(up: &HostTensor, down: &HostTensor) -> Result<Self> {
-        let (hidden, inner) = checks::stacks(up.shape(), down.shape(), 1)?;
-        Ok(Self { hidden, inner, up: values(up), down: values(down) })
-    }
-
-    /// `gate * down(silu(a) * b)`, where `[a, b] = up(x)`. `x` has `hidden` values.
-    pub fn forward(&self, x: &[f64], gate: f64) -> Result<Vec<f64>> {
-        self.check("x", x)?;
-        let units: Vec<f64> = self.pairs(x).map(|(a, b)| gate * a * sigmoid(a) * b).collect();
-        Ok(times(&self.down, self.hidden, &units))
-    }
-
-    /// The gradients of `dy · forward(x, gate)`. `dy` is like `x`.
-    pub fn backward(&self, x: &[f64], gate: f64, dy: &[f64]) -> Result<ChoiceGradients> {
-        self.check("x", x)?;
-        self.check("dy", dy)?;
-        let (mut dgate, mut da, mut db, mut units) = (0.0, Vec::new(), Vec::new(), Vec::new());
-        for ((a, b), dunit) in self.pairs(x).zip(transposed_times(&self.down, self.inner, dy)) {
-            let (silu, slope) = (a * sigmoid(a), sigmoid(a) * (1.0 + a * sigmoid(-a)));
-            dgate += dunit * silu * b;
-            da.push(gate * dunit * slope * b);
-            db.push(gate * dunit * silu);
-            units.push(gate * silu * b);
-        }
-        let dproduct = [da, db].concat();
-        Ok(ChoiceGradients { dx: transposed_times(&self.up, self.hidden, &dproduct), dgate, dproduct, units })
-    }
-
-    fn check(&self, argument: &'static str, token: &[f64]) -> Result<()> {
-        ensure!(
-            token.len() == self.hidden,
-            Shape,
-            argument,
-            "has {} values, but needs {}",
-            token.len(),
-            self.hidden
-        );
-        Ok(())
-    }
-
-    fn pairs(&self, x: &[f64]) -> impl Iterator<Item = (f64, f64)> {
-        let mut a = times(&self.up, 2 * self.inner, x);
-        let b = a.split_off(self.inner);
-        a.into_iter().zip(b)
-    }
-}
-
-/// A layer's output and all its gradients, each row after row.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Step {
-    /// `[tokens, hidden]`.
-    pub y: Vec<f64>,
-    /// `[tokens, hidden]`.
-    pub dx: Vec<f64>,
-    /// `[tokens, top_k]`.
-    pub dgates: Vec<f64>,
-    /// Like `up`.
-    pub dup: Vec<f64>,
-    /// Like `down`.
-    pub ddown: Vec<f64>,
-}
-
-impl Step {
-    /// [`Layer::forward`](crate::Layer::forward) and [`Layer::backward`](crate::Layer::backward), with no rounding.
-    pub fn new(
-        routing: &Routing,
-        up: &HostTensor,
-        down: &HostTensor,
-        x: &HostTensor,
-        dy: &HostTensor,
-    ) -> Result<Self> {
-        let (hidden, inner) = checks::stacks(up.shape(), down.shape(), routing.sizes.len())?;
-        x.shape().must_be("x", Shape::new(x.shape().dtype, routing.tokens(), hidden))?;
-        dy.shape().must_be("dy", x.shape())?;
-        let zeros = |like: &HostTensor| vec![0.0; like.shape().rows * like.shape().cols];
-        let mut step =
-            Self { y: zeros(x), dx: zeros(x), dgates: Vec::new(), dup: zeros(up), ddown: zeros(down) };
-
-        let mut row_dgates = Vec::new();
-        for (index, &size) in routing.sizes.iter().enumerate() {
-            let own = |stack: &HostTensor, rows: usize| stack.rows(index * rows..(index + 1) * rows);
-            let expert = Expert::new(&own(up, 2 * inner), &own(down, hidden))?;
-            for row in row_dgates.len()..row_dgates.len() + size {
-                let (token, gate) = (routing.row_tokens[row] as usize, routing.row_gates[row].into());
-                let [x, dy] = [x, dy].map(|tokens| values(&tokens.rows(token..token + 1)));
-                let gradients = expert.backward(&x, gate, &dy)?;
-                add_outer(&mut step.y[token * hidden..], &[1.0], &expert.forward(&x, gate)?);
-                add_outer(&mut step.dx[token * hidden..], &[1.0], &gradients.dx);
-                add_outer(&mut step.dup[index * expert.up.len()..], &gradients.dproduct, &x);
-                add_outer(&mut step.ddown[index * expert.down.len()..], &dy, &gradients.units);
-                row_dgates.push(gradients.dgate);
-            }
-        }
-        step.dgates = routing
-            .choice_rows
-            .iter()
-            .map(|&row| usize::try_from(row).map_or(0.0, |row| row_dgates[row]))
-            .collect();
-        Ok(step)
-    }
-}
-
-fn values(tensor: &HostTensor) -> Vec<f64> {
-    tensor.values().map(f64::from).collect()
-}
-
-fn sigmoid(x: f64) -> f64 {
-    1.0 / (1.0 + (-x).exp())
-}
-
-fn times(matrix: &[f64], rows: usize, x: &[f64]) -> Vec<f64> {
-    (0..rows).map(|row| matrix[row * x.len()..].iter().zip(x).map(|(m, x)| m * x).sum()).collect()
-}
-
-fn transposed_times(matrix: &[f64], cols: usize, y: &[f64]) -> Vec<f64> {
-    let mut sums = vec![0.0; cols];
-    y.iter().enumerate().for_each(|(row, &y)| add_outer(&mut sums, &[y], &matrix[row * cols..][..cols]));
-    sums
-}
-
-/// Adds `column * row` to the matrix at the start of `sums`.
-fn add_outer(sums: &mut [f64], column: &[f64], row: &[f64]) {
-    for (index, factor) in column.iter().enumerate() {
-        sums[index * row.len()..].iter_mut().zip(row).for_each(|(sum, value)| *sum += factor * value);
     }
 }

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{
-    Block, Coverage, Kernel, Matrix, Program, QuantizedRecord, TILE_THREADS, Tiling,
+    Block, Coverage, Kernel, Matrix, Program, QuantizedRecord, TILE_THREADS, Tiling, activation_name,
 };
 use fusewire_core::reference::ScaleRule;
 use fusewire_core::{Activation, DType, Scaling, constants, embed, mirror, variants};
@@ -26,8 +26,9 @@ pub(crate) struct Params {
     pub noop: u64,
     pub partial_sums: u64,
     pub rule: ScaleRule,
-    /// The limit, alpha and offset.
-    pub clamp: [f32; 3],
+    pub limit: f32,
+    pub alpha: f32,
+    pub offset: f32,
     pub scale_is_amax: u32,
     pub gating: GatingRecord,
 }
@@ -45,7 +46,9 @@ mirror!(Params {
     noop,
     partial_sums,
     rule,
-    clamp,
+    limit,
+    alpha,
+    offset,
     scale_is_amax,
     gating,
 });
@@ -77,8 +80,7 @@ impl Fusion {
             None => Self::None,
             Some(Nonlinearity::Plain(activation)) if backward => Self::Backward(activation),
             Some(Nonlinearity::Plain(activation)) => Self::Forward(activation),
-            Some(Nonlinearity::Gated(activation)) => gated(Some(activation)),
-            Some(Nonlinearity::ClampedSwiglu(_)) => gated(None),
+            Some(nonlinearity) => gated(nonlinearity.function()),
         }
     }
 
@@ -194,7 +196,7 @@ impl Kernel for Config {
             INPUT = self.input,
             OUTPUT = self.output,
             FUSION = format!("Fusion::{fusion}"),
-            ACTIVATION = activation.map_or("ClampedSwiglu".into(), |activation| format!("{activation:?}")),
+            ACTIVATION = activation_name(activation),
             SCALING = self.scaling.constant(),
             ROWWISE = self.rowwise,
             COLUMNWISE = self.columnwise,

@@ -31,7 +31,6 @@ mod config;
 mod dbias;
 mod delayed;
 mod gating;
-mod nonlinearity;
 pub mod reference;
 mod scale;
 mod swap;
@@ -44,10 +43,9 @@ use fusewire_core::jit::Unit;
 use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
 pub use fusewire_core::{
-    Activation, Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling,
-    swizzle_scales, unswizzle_scales,
+    Activation, Clamp, Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Nonlinearity, Part, Quantized,
+    Scaling, swizzle_scales, unswizzle_scales,
 };
-pub use nonlinearity::{Clamp, Nonlinearity};
 pub use swap::swap_leading;
 pub use transpose::Transpose;
 

@@ -5,13 +5,13 @@
 //! afterwards through [`interleave`]. [`scale_rows`] applies to the result of `forward`, and to the `dy` of `backward`.
 
 use fusewire_core::kernel::group_ranges;
-use fusewire_core::reference::{self as rules, swish};
+use fusewire_core::reference as rules;
 pub use fusewire_core::reference::{
     dequantize, dequantize_as_stored, gather, swizzle_scales, unswizzle_scales,
 };
 use fusewire_core::{DType, Direction, HostTensor, Quantized, Result, Scaling, Shape, Shaped, ensure};
 
-use crate::{Clamp, DelayedScaling, Nonlinearity, gating, scale, swap, transpose};
+use crate::{DelayedScaling, Nonlinearity, gating, scale, swap, transpose};
 
 /// [`Transpose`](crate::Transpose) on the CPU.
 pub fn transpose(x: &HostTensor) -> Result<HostTensor> {
@@ -35,16 +35,8 @@ pub fn swap_leading(x: &HostTensor, outer: usize) -> Result<HostTensor> {
 /// A gated unit is `f(a) * g(b)`. Returns `f` and `g`, each as its value and its slope. A plain activation has no
 /// `b`, and a `g` of 1.
 fn factors(nonlinearity: Nonlinearity, x: &HostTensor, row: usize, unit: usize) -> [(f32, f32); 2] {
-    let (a, b) = (x.get(row, unit), || x.get(row, x.shape().cols / 2 + unit));
-    match nonlinearity {
-        Nonlinearity::Plain(f) => [f.evaluate(a), (1.0, 0.0)],
-        Nonlinearity::Gated(f) => [f.evaluate(a), (b(), 1.0)],
-        Nonlinearity::ClampedSwiglu(Clamp { limit, alpha, offset }) => {
-            let (f, slope) = swish(a.min(limit), alpha);
-            let g = b().max(-limit).min(limit) + offset;
-            [(f, if a <= limit { slope } else { 0.0 }), (g, f32::from(b().abs() <= limit))]
-        }
-    }
+    let b = if nonlinearity.is_gated() { x.get(row, x.shape().cols / 2 + unit) } else { 1.0 };
+    nonlinearity.factors(x.get(row, unit).into(), b.into()).map(|(value, slope)| (value as f32, slope as f32))
 }
 
 /// `nonlinearity(x)`, in F32.
