@@ -72,8 +72,7 @@ impl Kernel for Config {
     }
 }
 
-/// The variants of this crate's kernel.
-pub fn catalogue(coverage: Coverage) -> Vec<Unit> {
+pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
     let modes = [Mode::Tensor, Mode::List, Mode::UnpadGroups, Mode::PadGroups];
     coverage.select(variants!(Config { mode: &modes, chunking: Chunking::ALL }))
 }

@@ -29,9 +29,17 @@ mod config;
 mod grouped;
 pub mod reference;
 mod separate;
+mod spare;
 
-#[doc(hidden)]
-pub use config::catalogue;
+use fusewire_core::jit::Unit;
+use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
 pub use grouped::{pad_groups, unpad_groups};
 pub use separate::{pad, pad_list, unpad, unpad_list};
+pub use spare::zero_spare_rows;
+
+/// The variants of this crate's kernels.
+#[doc(hidden)]
+pub fn catalogue(coverage: Coverage) -> Vec<Unit> {
+    [config::catalogue(coverage), coverage.select([spare::ZeroSpare])].concat()
+}

@@ -53,3 +53,11 @@ pub fn unpad_groups(x: &HostTensor, sizes: &[usize], multiple: usize, out: &mut 
     }
     Ok(())
 }
+
+/// [`zero_spare_rows`](crate::zero_spare_rows) on the CPU.
+pub fn zero_spare_rows(sizes: &[usize], out: &mut HostTensor) -> Result<()> {
+    let rows = out.shape().rows;
+    let end = group_ranges(sizes, rows)?.last().map_or(0, |group| group.end);
+    out.row_bytes_mut(end..rows).fill(0);
+    Ok(())
+}

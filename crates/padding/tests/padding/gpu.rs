@@ -67,6 +67,32 @@ fn lists_with_their_own_widths_and_rows() {
     }
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn spare_rows_are_zeroed_and_no_others() {
+    let stream = gpu();
+    for (index, (rows, sizes)) in cases::routings().into_iter().enumerate() {
+        let groups = Groups::from_sizes(&stream, &sizes).unwrap();
+        for (cols, placement) in
+            [0, 3, 256].into_iter().flat_map(|cols| Placement::ALL.map(|each| (cols, each)))
+        {
+            let mut wanted = random_bytes(Shape::new(DTYPES[index % 7], rows + 3000 * (index % 2), cols), 5);
+            let mut out = Guarded::new(&stream, &wanted, placement);
+            zero_spare_rows(&stream, &groups, out.view_mut()).unwrap();
+            reference::zero_spare_rows(&sizes, &mut wanted).unwrap();
+            identical(&out.download(), &wanted).in_case(format!("{index}, {cols}, {placement:?}"));
+        }
+    }
+    for (offsets, covered) in [([5, 9, 7], 5..9), ([-3, 4, 99], 0..20), ([99, 1, 2], 20..20)] {
+        let groups = Groups::from_offsets(stream.clone_htod(&offsets).unwrap()).unwrap();
+        let mut wanted = random_bytes(Shape::new(DType::BF16, 20, 8), 6);
+        let mut out = Guarded::new(&stream, &wanted, Placement::Dense);
+        zero_spare_rows(&stream, &groups, out.view_mut()).unwrap();
+        [0..covered.start, covered.end..20].into_iter().for_each(|rows| wanted.row_bytes_mut(rows).fill(0));
+        identical(&out.download(), &wanted).in_case(format!("{offsets:?}"));
+    }
+}
+
 /// Pads and unpads by `groups`, which must act as `sizes`.
 fn round_trip(
     stream: &Arc<CudaStream>,

@@ -1,0 +1,32 @@
+// Zeroes the rows that lie before the first group and after the last. A warp takes one row at a time.
+#include "common/groups.cuh"
+
+struct Params {
+  Groups groups;
+  Matrix out;
+  u64 row_bytes;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+// The rows of all groups together, once the offsets are mended.
+DEVICE Span covered_rows(const Groups& groups) {
+  i32 largest = 0;
+  for (u32 index = lane_id(); index <= groups.count; index += WARP) largest = max(largest, groups.offset(index));
+  const u32 end = min(u32(warp_max(largest)), groups.rows), start = min(u32(max(groups.offset(0), 0)), end);
+  return {start, end - start};
+}
+
+template <class Word> DEVICE void zero_row(u8* row, u64 bytes) {
+  for (u64 word = lane_id(); word < bytes / sizeof(Word); word += WARP) reinterpret_cast<Word*>(row)[word] = {};
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void zero_spare(const __grid_constant__ Params p) {
+  await_earlier_kernels();
+  constexpr u32 WARPS = THREADS / WARP;
+  const Span covered = covered_rows(p.groups);
+  for (u32 spare = blockIdx.x * WARPS + warp_id(); spare < p.out.rows - covered.rows; spare += gridDim.x * WARPS) {
+    u8* row = p.out.row(spare < covered.start ? spare : spare + covered.rows);
+    const bool is_aligned = (reinterpret_cast<u64>(row) | p.row_bytes) % sizeof(uint4) == 0;
+    is_aligned ? zero_row<uint4>(row, p.row_bytes) : zero_row<u8>(row, p.row_bytes);
+  }
+}
