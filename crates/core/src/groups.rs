@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use cudarc::driver::{CudaSlice, CudaStream, CudaViewMut};
 
 use crate::uses::{Uses, join};
-use crate::{MAX_EXTENT, Result, ensure};
+use crate::{BufferMut, Held, MAX_EXTENT, Result, ensure};
 
 /// Splits the rows of a buffer into consecutive groups, one per expert.
 ///
@@ -17,25 +17,9 @@ use crate::{MAX_EXTENT, Result, ensure};
 /// that changed any, set a flag that stays set until [`take_fault`](Self::take_fault).
 #[derive(Debug)]
 pub struct Groups {
-    offsets: Offsets,
-    pub(crate) fault: CudaSlice<u32>,
+    offsets: Held<i32>,
+    pub(crate) fault: Held<u32>,
     expected_rows: Option<usize>,
-}
-
-#[derive(Debug)]
-enum Offsets {
-    Owned(CudaSlice<i32>),
-    Foreign(Foreign),
-}
-
-/// A slice over memory that someone else frees. It is `None` only while it is dropped.
-#[derive(Debug)]
-struct Foreign(Option<CudaSlice<i32>>);
-
-impl Drop for Foreign {
-    fn drop(&mut self) {
-        self.0.take().map(CudaSlice::leak);
-    }
 }
 
 impl Groups {
@@ -46,8 +30,8 @@ impl Groups {
 
     /// Takes over offsets that are on the device already: one more than there are groups.
     pub fn from_offsets(offsets: CudaSlice<i32>) -> Result<Self> {
-        let (stream, len) = (offsets.stream().clone(), offsets.len());
-        Self::new(&stream, len, Offsets::Owned(offsets))
+        let fault = offsets.stream().alloc_zeros(1)?;
+        Self::new(offsets.into(), fault.into())
     }
 
     /// Uses `len` offsets that cudarc does not own.
@@ -55,15 +39,31 @@ impl Groups {
     /// # Safety
     /// They must stay readable and writable in the stream's context for as long as the groups are in use.
     pub unsafe fn from_raw(stream: &Arc<CudaStream>, address: u64, len: usize) -> Result<Self> {
-        // SAFETY: the caller vouches for the memory, and `Foreign` keeps cudarc from freeing it.
-        let slice = unsafe { stream.upgrade_device_ptr(address, len) };
-        Self::new(stream, len, Offsets::Foreign(Foreign(Some(slice))))
+        // SAFETY: the caller's promise.
+        Self::new(unsafe { Held::foreign(stream, address, len) }, stream.alloc_zeros(1)?.into())
     }
 
-    fn new(stream: &Arc<CudaStream>, len: usize, offsets: Offsets) -> Result<Self> {
+    /// As [`from_raw`](Self::from_raw), with the caller's own flag too, so that nothing is allocated. The flag is a
+    /// `u32`, which kernels only ever set to 1: it needs a first value only if it will be read.
+    ///
+    /// # Safety
+    /// The offsets and the flag must stay readable and writable in the stream's context for as long as the groups are
+    /// in use.
+    pub unsafe fn from_raw_parts(
+        stream: &Arc<CudaStream>,
+        offsets: u64,
+        len: usize,
+        fault: u64,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::new(Held::foreign(stream, offsets, len), Held::foreign(stream, fault, 1)) }
+    }
+
+    fn new(offsets: Held<i32>, fault: Held<u32>) -> Result<Self> {
+        let len = offsets.len();
         ensure!(len > 0, Shape, "offsets", "is empty, but G groups need G + 1 offsets");
         ensure!(len <= MAX_EXTENT, Limit, "offsets", "has {len} entries, but the limit is {MAX_EXTENT}");
-        Ok(Self { offsets, fault: stream.alloc_zeros(1)?, expected_rows: None })
+        Ok(Self { offsets, fault, expected_rows: None })
     }
 
     /// Says how many rows the groups usually cover in all, when that is far fewer than the buffer holds. It
@@ -84,22 +84,16 @@ impl Groups {
 
     /// The offsets.
     pub fn offsets(&self) -> &CudaSlice<i32> {
-        match &self.offsets {
-            Offsets::Owned(slice) | Offsets::Foreign(Foreign(Some(slice))) => slice,
-            Offsets::Foreign(Foreign(None)) => unreachable!("only a drop takes the slice"),
-        }
+        &self.offsets
     }
 
     /// The offsets, for a copy or a kernel to overwrite.
     pub fn offsets_mut(&mut self) -> CudaViewMut<'_, i32> {
-        self.offsets_and_fault().0.as_view_mut()
+        self.offsets.as_view_mut()
     }
 
-    pub(crate) fn offsets_and_fault(&mut self) -> (&mut CudaSlice<i32>, &CudaSlice<u32>) {
-        match &mut self.offsets {
-            Offsets::Owned(slice) | Offsets::Foreign(Foreign(Some(slice))) => (slice, &self.fault),
-            Offsets::Foreign(Foreign(None)) => unreachable!("only a drop takes the slice"),
-        }
+    pub(crate) fn offsets_and_fault(&mut self) -> (BufferMut<'_, i32>, &CudaSlice<u32>) {
+        (self.offsets.buffer_mut(), &self.fault)
     }
 
     /// Replaces the offsets in place, so that a captured graph sees the new ones.
@@ -123,8 +117,8 @@ impl Groups {
         if self.fault.context().is_event_tracking() {
             join(stream, self.fault.stream())?;
         }
-        let raised = stream.clone_dtoh(&self.fault)?;
-        stream.memset_zeros(&mut self.fault)?;
+        let raised = stream.clone_dtoh(&*self.fault)?;
+        stream.memset_zeros(&mut self.fault.as_view_mut())?;
         stream.synchronize()?;
         Ok(raised[0] != 0)
     }

@@ -20,6 +20,7 @@ mod driver;
 mod dtype;
 mod error;
 mod groups;
+mod held;
 mod host;
 mod list;
 mod mirror;
@@ -42,6 +43,8 @@ pub use activation::Activation;
 #[doc(hidden)]
 pub use argument::{Argument, Input};
 pub use driver::driver_version;
+#[doc(hidden)]
+pub use held::Held;
 pub use kernel::Device;
 pub use nonlinearity::{Clamp, Nonlinearity};
 #[doc(hidden)]

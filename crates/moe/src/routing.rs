@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use fusewire_core::cudarc::driver::{CudaSlice, CudaStream};
 use fusewire_core::kernel::{Block, Call, Kernel, Program};
 use fusewire_core::{
-    Buffer, DType, Groups, MAX_EXTENT, Result, Shape, Shaped, Tensor, embed, ensure, mirror,
+    Buffer, DType, Groups, Held, MAX_EXTENT, Result, Shape, Shaped, Tensor, embed, ensure, mirror,
 };
 
 use crate::checks;
@@ -34,9 +34,9 @@ pub struct Routing {
     tokens: usize,
     top_k: usize,
     groups: Groups,
-    choice_rows: CudaSlice<i32>,
-    row_tokens: CudaSlice<i32>,
-    row_gates: CudaSlice<f32>,
+    choice_rows: Held<i32>,
+    row_tokens: Held<i32>,
+    row_gates: Held<f32>,
 }
 
 impl Routing {
@@ -51,10 +51,63 @@ impl Routing {
             tokens,
             top_k,
             groups: Groups::from_sizes(stream, &vec![0; experts])?,
-            choice_rows: stream.clone_htod(&nowhere)?,
-            row_tokens: stream.clone_htod(&nowhere)?,
-            row_gates: stream.alloc_zeros(rows)?,
+            choice_rows: stream.clone_htod(&nowhere)?.into(),
+            row_tokens: stream.clone_htod(&nowhere)?.into(),
+            row_gates: stream.alloc_zeros(rows)?.into(),
         })
+    }
+
+    /// Uses memory that cudarc does not own, and allocates nothing. `groups` has the experts' offsets, and `arrays` the
+    /// addresses of [`choice_rows`](Self::choice_rows), [`row_tokens`](Self::row_tokens) and
+    /// [`row_gates`](Self::row_gates). They hold an earlier routing, or anything until the first update.
+    ///
+    /// # Safety
+    /// Each array has `tokens * top_k` elements of its own, which must stay readable and writable in the groups'
+    /// context for as long as the routing is in use. What an operation reads of them must have come from an update.
+    pub unsafe fn from_raw_parts(
+        groups: Groups,
+        tokens: usize,
+        top_k: usize,
+        arrays: [u64; 3],
+    ) -> Result<Self> {
+        let (rows, stream) = (check(tokens, top_k, groups.count())?, groups.offsets().stream());
+        // SAFETY: the caller's promise.
+        let (choice_rows, row_tokens, row_gates) = unsafe {
+            (
+                Held::foreign(stream, arrays[0], rows),
+                Held::foreign(stream, arrays[1], rows),
+                Held::foreign(stream, arrays[2], rows),
+            )
+        };
+        Ok(Self { tokens, top_k, groups, choice_rows, row_tokens, row_gates })
+    }
+
+    /// The bytes that [`from_raw`](Self::from_raw) takes, which are a multiple of 256.
+    pub fn raw_len(tokens: usize, top_k: usize, experts: usize) -> Result<usize> {
+        let rows = check(tokens, top_k, experts)?;
+        Ok(3 * array_len(rows) + array_len(experts + 2))
+    }
+
+    /// [`from_raw_parts`](Self::from_raw_parts) with every part, and the flag, in one buffer. Its layout holds for one
+    /// release.
+    ///
+    /// # Safety
+    /// As there, for the [`raw_len`](Self::raw_len) bytes at `address`.
+    pub unsafe fn from_raw(
+        stream: &Arc<CudaStream>,
+        address: u64,
+        tokens: usize,
+        top_k: usize,
+        experts: usize,
+    ) -> Result<Self> {
+        let step = array_len(check(tokens, top_k, experts)?) as u64;
+        let [arrays @ .., offsets] = [0, 1, 2, 3].map(|index| address + index * step);
+        let fault = offsets + 4 * (experts as u64 + 1);
+        // SAFETY: the parts are disjoint and end within `raw_len` bytes.
+        unsafe {
+            let groups = Groups::from_raw_parts(stream, offsets, experts + 1, fault)?;
+            Self::from_raw_parts(groups, tokens, top_k, arrays)
+        }
     }
 
     /// As [`Groups::expecting_rows`], for when most choices are usually on other GPUs.
@@ -96,9 +149,9 @@ impl Routing {
             gates: Gates::new(gates.shape().dtype, call.read("gates", gates)?),
             offsets: groups.offsets,
             fault: groups.fault,
-            rows: call.write_buffer("routing", (&mut self.choice_rows).into(), pairs)?,
-            row_tokens: call.write_buffer("routing", (&mut self.row_tokens).into(), pairs)?,
-            row_gates: call.write_buffer("routing", (&mut self.row_gates).into(), pairs)?,
+            rows: call.write_buffer("routing", self.choice_rows.buffer_mut(), pairs)?,
+            row_tokens: call.write_buffer("routing", self.row_tokens.buffer_mut(), pairs)?,
+            row_gates: call.write_buffer("routing", self.row_gates.buffer_mut(), pairs)?,
             id_bytes: size_of::<I>() as u32,
             experts: groups.count,
         };
@@ -141,6 +194,11 @@ impl Routing {
     pub fn take_fault(&mut self, stream: &Arc<CudaStream>) -> Result<bool> {
         self.groups.take_fault(stream)
     }
+}
+
+/// The room of `len` elements of four bytes.
+fn array_len(len: usize) -> usize {
+    (4 * len).next_multiple_of(256)
 }
 
 /// Returns the number of rows.

@@ -91,7 +91,7 @@ impl<'a> Call<'a> {
     pub fn groups(&mut self, groups: &'a Groups, rows: usize) -> Result<GroupsRecord> {
         Ok(GroupsRecord {
             offsets: self.read_buffer("groups", groups.offsets().into(), 1)?,
-            fault: self.read_buffer("groups", (&groups.fault).into(), 1)?,
+            fault: self.read_buffer("groups", (&*groups.fault).into(), 1)?,
             count: groups.count() as u32,
             rows: rows as u32,
         })
@@ -100,7 +100,7 @@ impl<'a> Call<'a> {
     /// Binds `groups` for a kernel that writes their offsets.
     pub fn write_groups(&mut self, groups: &'a mut Groups) -> Result<GroupsRecord> {
         let (count, (offsets, fault)) = (groups.count() as u32, groups.offsets_and_fault());
-        let offsets = self.write_buffer("groups", offsets.into(), 1)?;
+        let offsets = self.write_buffer("groups", offsets, 1)?;
         Ok(GroupsRecord { offsets, fault: self.read_buffer("groups", fault.into(), 1)?, count, rows: 0 })
     }
 
