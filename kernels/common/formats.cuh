@@ -165,8 +165,10 @@ struct E2M1 {
   }
 };
 
-// A power of two, for scales. It has no word form: scales are handled one at a time.
+// A power of two, for scales. It has no `encode`: scales are made one at a time.
 struct E8M0 {
+  static constexpr u32 BITS = 8;
+  static DEVICE float decode(u32 word, int i) { return value(word >> 8 * i & 0xFF); }
   static DEVICE float value(u32 code) {
     return code == 0xFF ? quiet_nan() : code == 0 ? 0x1p-127f : as_float(code << 23);
   }

@@ -6,7 +6,7 @@
 // A tile is up to BLOCK_M rows of 128 columns, so decode is the same kernel with low tiles and more stages. The
 // blocks of a cluster take the same rows and neighbouring columns, so they always belong to one group.
 //
-// Constants: PASS; A_TYPE, B_TYPE, OUT_TYPE; A_STORAGE, B_STORAGE, OUT_STORAGE; B_LINE_SCALES;
+// Constants: PASS; A_TYPE, B_TYPE, OUT_TYPE; A_STORAGE, B_STORAGE, OUT_STORAGE; B_LINE_SCALES, B_SCALES;
 // BIAS, GELU, ACCUMULATE; BLOCK_M, STAGES, EPILOGUE, EPILOGUE_STAGES.
 #include "grouped-gemm/hopper/consumer.cuh"
 #include "grouped-gemm/hopper/epilogue_swiglu.cuh"

@@ -11,6 +11,7 @@
 #include "common/groups.cuh"
 #include "common/hopper.cuh"
 #include "common/scales.cuh"
+#include "common/stored.cuh"
 
 enum class Pass { Forward, Dgrad, Wgrad };
 
@@ -23,9 +24,14 @@ enum class Storage {
   Gathered,  // as if Packed, but each row has an index into the buffer
 };
 
-// What is known of an operand at compile time. LINES is whether each line may have scales of its own.
-template <class T, Storage KEPT, bool STORED_K_MAJOR, bool LINES> struct OperandTraits {
+struct NotStored;
+
+// What is known of an operand at compile time. LINES is whether each line may have scales of its own. S is the type of
+// its scales if they are laid out as in a checkpoint.
+template <class T, Storage KEPT, bool STORED_K_MAJOR, bool LINES, class S = NotStored> struct OperandTraits {
   using Type = T;
+  using StoredScale = S;
+  static constexpr bool STORED = !is_same<S, NotStored>;
   static constexpr Storage STORAGE = KEPT;
   static constexpr bool GATHERED = KEPT == Storage::Gathered, LISTED = KEPT == Storage::Listed;
   // Tensor cores take 8-bit types only K-major, so the cast writes them that way for every pass.
@@ -34,7 +40,7 @@ template <class T, Storage KEPT, bool STORED_K_MAJOR, bool LINES> struct Operand
 };
 
 using A = OperandTraits<A_TYPE, A_STORAGE, PASS != Pass::Wgrad, true>;
-using B = OperandTraits<B_TYPE, B_STORAGE, PASS == Pass::Forward, B_LINE_SCALES>;
+using B = OperandTraits<B_TYPE, B_STORAGE, PASS == Pass::Forward, B_LINE_SCALES, B_SCALES>;
 
 // Whether each 128 of K is summed apart, then scaled and added in F32.
 constexpr bool PROMOTES = A::SCALED || B::SCALED;
@@ -46,21 +52,6 @@ struct Problem {
   u32 start, padded_start;  // of its tokens, in Packed and in Padded storage
 };
 
-// The F32 scales of one group's operand, whatever their scheme. A k-block is 128 of K.
-struct ScaleView {
-  const float* first;
-  u32 line_shift, line_stride, k_block_stride;
-
-  DEVICE bool is_per_line() const { return line_shift == 0 && line_stride == 1; }
-
-  // A stride above 1 goes with one scale for 128 x 128 codes, so this cannot overflow.
-  DEVICE u32 offset_of(u32 line) const { return (line >> line_shift) * line_stride; }
-
-  DEVICE float at(u32 line, u32 k_block) const {
-    return first ? first[offset_of(line) + u64(k_block) * k_block_stride] : 1;
-  }
-};
-
 // An input or output of all groups, as the host describes it.
 struct Operand {
   Side side;              // the whole buffer; where Stacked, the first matrix and all the scales
@@ -69,9 +60,13 @@ struct Operand {
   const TensorMap* maps;  // the descriptors of the Listed matrices
   u32 list_stride, maps_stride;
   Scaling scaling;
-  Axis axis;  // the direction in which it was quantized
+  Axis axis;            // the direction in which it was quantized
+  StoredScales stored;  // in place of the side's, for a checkpoint's Stacked weights
 
-  DEVICE const Side& listed(u32 group) const { return *reinterpret_cast<const Side*>(list + u64(group) * list_stride); }
+  // Every kind of record starts with its matrix.
+  template <class Record = Side> DEVICE const Record& listed(u32 group) const {
+    return *reinterpret_cast<const Record*>(list + u64(group) * list_stride);
+  }
 
   // Where a Gathered row lies in the buffer. An index outside it is a fault, and stands for zeros.
   DEVICE u32 index(u32 row) const { return reinterpret_cast<const u32*>(list)[row]; }
@@ -89,23 +84,5 @@ struct Operand {
                    : STORAGE == Storage::Padded ? problem.padded_start
                                                 : problem.group * slab;
     return matrix;
-  }
-
-  // `lines` is how many of them the group's operand has.
-  template <Storage STORAGE> DEVICE ScaleView scales(const Problem& problem, u32 lines) const {
-    const Scales& all = STORAGE == Storage::Listed ? listed(problem.group).scales : side.scales;
-    const float* first = static_cast<const float*>(all.data);
-    if (scaling == Scaling::PerTensor)
-      return {first && STORAGE != Storage::Listed ? first + problem.group : first, 0, 0, 0};
-
-    const bool tiled = scaling == Scaling::Block128x128;
-    u32 line = 0, k_block = 0;
-    if (STORAGE == Storage::Packed) line = tiled ? problem.padded_start / 128 : problem.start;
-    if (STORAGE == Storage::Padded) k_block = problem.padded_start / 128;
-    if (STORAGE == Storage::Stacked && axis == ROWS) line = problem.group * (tiled ? ceil_div(lines, 128) : lines);
-    if (STORAGE == Storage::Stacked && axis == COLUMNS) k_block = problem.group * ceil_div(problem.k, 128);
-    const u32 line_stride = tiled ? all.padded_blocks : 1, k_block_stride = tiled ? 1 : all.padded_lines;
-    return {first + u64(line) * line_stride + u64(k_block) * k_block_stride, tiled ? 7u : 0u, line_stride,
-            k_block_stride};
   }
 };

@@ -7,6 +7,7 @@
 #include "common/tiling.cuh"
 #include "grouped-gemm/bias.cuh"
 #include "grouped-gemm/direct_store.cuh"
+#include "grouped-gemm/scale_view.cuh"
 
 using Half = Either<A::Type::BITS == 16, A::Type, F16>;
 constexpr u32 BLOCK_K = BOX_BYTES / 2, STAGES = 3;
@@ -100,7 +101,8 @@ DEVICE bool find_tile(const Params& p, WorkTile& tile) {
 DEVICE void promote(const Params& p, const WorkTile& tile, u32 block, Accumulators& partial,
                     Accumulators& accumulators) {
   const Problem& problem = tile.problem;
-  const ScaleView a = p.a.scales<A::STORAGE>(problem, problem.m), b = p.b.scales<B::STORAGE>(problem, problem.n);
+  const ScaleView a = scales_of<A>(p.a, problem, problem.m);
+  const auto b = scales_of<B>(p.b, problem, problem.n);
   UNROLL for (u32 strip = 0; strip < WARP_COLS / 16; ++strip) {
     UNROLL for (u32 i = 0; i < WARP_ROWS / 2; ++i) {
       const u32 row = tile.row + warp_row() + n_line_of(i);

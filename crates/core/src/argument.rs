@@ -2,11 +2,11 @@
 
 use bytemuck::Pod;
 
-use crate::kernel::{Call, Matrix, QuantizedRecord};
+use crate::kernel::{Call, Matrix, QuantizedRecord, StoredRecord};
 use crate::shape::Sealed;
-use crate::{DType, Direction, Quantized, Result, Tensor, TensorMut, ViewMut};
+use crate::{DType, Direction, Quantized, Result, StoredWeights, Tensor, TensorMut, ViewMut};
 
-/// A tensor or a quantized tensor, as an input or as an output.
+/// A tensor, a quantized tensor or stored weights, as an input or as an output.
 pub trait Argument: Sealed {
     /// What a kernel sees of it.
     type Record: Pod;
@@ -86,5 +86,23 @@ impl Argument for Quantized<TensorMut<'_>> {
     /// No kernel writes these through TMA.
     fn matrices(&self, _: &QuantizedRecord) -> Vec<(Matrix, DType)> {
         Vec::new()
+    }
+}
+
+impl Input for StoredWeights<Tensor<'_>> {
+    fn read<'a>(&'a self, call: &mut Call<'a>, argument: &'static str) -> Result<StoredRecord> {
+        call.read_stored(argument, self, 1)
+    }
+}
+
+impl Argument for StoredWeights<Tensor<'_>> {
+    type Record = StoredRecord;
+
+    fn bind<'a>(&'a mut self, call: &mut Call<'a>, argument: &'static str) -> Result<StoredRecord> {
+        self.read(call, argument)
+    }
+
+    fn matrices(&self, record: &StoredRecord) -> Vec<(Matrix, DType)> {
+        vec![(record.codes, self.shape().dtype)]
     }
 }

@@ -30,6 +30,7 @@ mod quantized;
 mod registry;
 mod scaling;
 mod shape;
+mod stored;
 mod tensor;
 mod uses;
 
@@ -53,6 +54,7 @@ pub use quantized::{
     Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling, swizzle_scales,
     unswizzle_scales,
 };
+pub use stored::{StoredWeights, WeightFormat};
 pub use types::*;
 
 /// What every family crate re-exports.

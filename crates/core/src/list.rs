@@ -12,9 +12,9 @@ use crate::{DType, MAX_EXTENT, Result, ensure};
 
 /// Any number of separate tensors, with their addresses, sizes and TMA descriptors in tables on the device.
 ///
-/// `T` is [`Tensor`](crate::Tensor) for inputs, [`TensorMut`](crate::TensorMut) for outputs, or a
-/// [`Quantized`](crate::Quantized) of either. Making a list allocates and uploads; using it does neither, so make
-/// it once and keep it.
+/// `T` is [`Tensor`](crate::Tensor) for inputs, [`TensorMut`](crate::TensorMut) for outputs, a
+/// [`Quantized`](crate::Quantized) of either, or [`StoredWeights`](crate::StoredWeights). Making a list allocates and
+/// uploads; using it does neither, so make it once and keep it.
 #[derive(Debug)]
 pub struct List<T> {
     items: Vec<T>,

@@ -77,6 +77,7 @@ impl Sealed for crate::DeviceTensor {}
 impl Sealed for crate::HostTensor {}
 impl Sealed for crate::Quantized<crate::Tensor<'_>> {}
 impl Sealed for crate::Quantized<crate::TensorMut<'_>> {}
+impl Sealed for crate::StoredWeights<crate::Tensor<'_>> {}
 
 /// A tensor of any kind: borrowed or owned, on the device or on the host.
 pub trait Shaped: Sealed {

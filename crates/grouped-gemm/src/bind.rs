@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::jit::{Arch, Nvrtc};
 use fusewire_core::kernel::{Call, GroupsRecord, TILE};
-use fusewire_core::{Error, Groups, Result, Scaling, Shape, Shaped, TensorMut};
+use fusewire_core::{Error, Groups, Result, Shape, Shaped, TensorMut};
 
 use crate::check::Extents;
 use crate::config::{BLOCK_N, Pass, Problem};
@@ -82,7 +82,8 @@ impl<'a> GroupedGemm<'a, '_> {
             pass: self.pass,
             dtypes,
             storages: [a.storage, b.storage, out.storage],
-            b_line_scales: self.b.layout().is_some_and(|layout| layout.scaling() == Scaling::Block1x128),
+            b_line_scales: self.b.has_line_scales(groups),
+            b_scales: self.b.stored().first().map(|weights| weights.scales().shape().dtype),
             bias: self.bias.map(|bias| bias.shape().dtype),
             gelu: saved.is_some(),
             accumulate: self.accumulate,

@@ -1,6 +1,8 @@
 //! The rules for the shapes and types of a call.
 
-use fusewire_core::{DType, Grouping, Groups, Result, Scaling, Shape, ensure};
+use fusewire_core::{
+    DType, Direction, Grouping, Groups, Result, Scaling, Shape, Shaped, StoredWeights, Tensor, ensure,
+};
 
 use crate::operand::{Described, Input, Operand, Role};
 
@@ -105,18 +107,18 @@ fn form(tensor: &dyn Described) -> String {
 /// Checks the types of the two inputs and the output, of which there is at least one group.
 pub(crate) fn types([(a_name, a), (b_name, b)]: [(&'static str, &Operand<'_>); 2], out: Shape) -> Result<()> {
     let (a_shape, b_shape) = (a.shape(0), b.shape(0));
-    match (a.layout(), b.layout()) {
-        (None, None) => {
+    match (a.is_quantized(), b.is_quantized()) {
+        (false, false) => {
             a_shape.must_hold(a_name, &[DType::BF16, DType::F16])?;
             b_shape.must_hold(b_name, &[a_shape.dtype])?;
             out.must_hold("out", &[a_shape.dtype, DType::F32])
         }
-        (a_layout, b_layout) => {
-            ensure!(a_layout.is_some(), DType, a_name, "is not quantized, but {b_name} is");
-            ensure!(b_layout.is_some(), DType, b_name, "is not quantized, but {a_name} is");
+        (a_quantized, b_quantized) => {
+            ensure!(a_quantized, DType, a_name, "is not quantized, but {b_name} is");
+            ensure!(b_quantized, DType, b_name, "is not quantized, but {a_name} is");
             a_shape.must_hold(a_name, DType::FP8)?;
             b_shape.must_hold(b_name, DType::FP8)?;
-            let tiled = [a_layout, b_layout].map(|layout| layout.map(|layout| layout.scaling()))
+            let tiled = [a.layout(), b.layout()].map(|layout| layout.map(|layout| layout.scaling()))
                 == [Some(Scaling::Block128x128); 2];
             ensure!(!tiled, Value, a_name, "and {b_name} both have 128x128 scales, but one needs 1x128");
             out.must_hold("out", DType::WIDE)
@@ -153,6 +155,29 @@ pub(crate) fn layouts(
             "mixes {first:?} and {scaling:?} scales, but a list has one kind"
         );
         tensor.required(name, direction)?;
+    }
+    Ok(())
+}
+
+/// Checks that a checkpoint's weights are read as weights, along their rows, and that a list has one format.
+pub(crate) fn stored(
+    Input { name, role, direction }: Input,
+    operand: &Operand<'_>,
+    groups: usize,
+) -> Result<()> {
+    let Some(first) = operand.stored().first() else { return Ok(()) };
+    ensure!(role != Role::Tokens, Value, name, "is StoredWeights, but must be tokens");
+    ensure!(direction == Direction::Rowwise, Value, name, "is StoredWeights, which only Forward reads");
+    let kind = |weights: &StoredWeights<Tensor<'_>>| (weights.format(), weights.scales().shape().dtype);
+    for (index, weights) in operand.stored().iter().enumerate() {
+        let (own, wanted) = (kind(weights), kind(first));
+        ensure!(
+            own == wanted,
+            Value,
+            name,
+            "tensor {index} has {own:?} scales, but a list has one kind: {wanted:?}"
+        );
+        weights.check_groups(name, if operand.listed().is_some() { 1 } else { groups })?;
     }
     Ok(())
 }

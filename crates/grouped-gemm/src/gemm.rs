@@ -204,6 +204,7 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
         check::types([(inputs[0].name, a), (inputs[1].name, b)], out.shape(0))?;
         for (input, operand) in inputs.into_iter().zip([a, b]) {
             check::layouts(input, operand, groups)?;
+            check::stored(input, operand, groups)?;
         }
         if let Some(bias) = self.bias.map(|bias| bias.shape()) {
             bias.must_hold("bias", DType::WIDE)?;

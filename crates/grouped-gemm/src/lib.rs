@@ -44,7 +44,9 @@ pub use cutlass::instance::Instance as CutlassInstance;
 #[cfg(feature = "cutlass")]
 pub use cutlass::workspace::{cutlass_workspace, cutlass_workspace_len};
 pub use fusewire_core::types::*;
-pub use fusewire_core::{Device, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling};
+pub use fusewire_core::{
+    Device, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling, StoredWeights, WeightFormat,
+};
 pub use gemm::GroupedGemm;
 pub use operand::{Operand, Output};
 pub use plan::Plan;

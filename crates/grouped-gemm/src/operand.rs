@@ -1,8 +1,9 @@
 //! The forms that inputs and outputs can take, and what a kernel sees of each.
 
-use fusewire_core::kernel::{Call, Matrix, QuantizedRecord, Side, TILE, Table, TensorMap};
+use fusewire_core::kernel::{Call, Matrix, QuantizedRecord, Side, StoredRecord, TILE, Table, TensorMap};
 use fusewire_core::{
-    Buffer, DType, Direction, Layout, List, Quantized, Result, Shape, Shaped, Tensor, TensorMut,
+    Buffer, DType, Direction, Layout, List, Quantized, Result, Scaling, Shape, Shaped, StoredWeights, Tensor,
+    TensorMut,
 };
 
 use crate::plan::Obstacle;
@@ -15,7 +16,6 @@ use crate::variant::{OperandRecord, Storage};
 /// `Stacked` layout, and listed tensors are `Whole`.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-#[expect(clippy::large_enum_variant, reason = "a box would allocate on the warm path")]
 pub enum Operand<'a> {
     /// BF16 or F16.
     Tensor(Tensor<'a>),
@@ -27,6 +27,10 @@ pub enum Operand<'a> {
     List(&'a List<Tensor<'a>>),
     /// FP8, one for each group.
     QuantizedList(&'a List<Quantized<Tensor<'a>>>),
+    /// Quantized weights as a checkpoint stores them.
+    Stored(StoredWeights<Tensor<'a>>),
+    /// Quantized weights as a checkpoint stores them, one for each group.
+    StoredList(&'a List<StoredWeights<Tensor<'a>>>),
 }
 
 /// An output of a [`GroupedGemm`](crate::GroupedGemm). Each form converts into it.
@@ -63,6 +67,18 @@ impl<'a> From<&'a List<Quantized<Tensor<'a>>>> for Operand<'a> {
     }
 }
 
+impl<'a> From<StoredWeights<Tensor<'a>>> for Operand<'a> {
+    fn from(weights: StoredWeights<Tensor<'a>>) -> Self {
+        Self::Stored(weights)
+    }
+}
+
+impl<'a> From<&'a List<StoredWeights<Tensor<'a>>>> for Operand<'a> {
+    fn from(list: &'a List<StoredWeights<Tensor<'a>>>) -> Self {
+        Self::StoredList(list)
+    }
+}
+
 impl<'a> From<TensorMut<'a>> for Output<'a, '_> {
     fn from(tensor: TensorMut<'a>) -> Self {
         Self::Tensor(tensor)
@@ -89,7 +105,8 @@ impl Described for Operand<'_> {
         match self {
             Self::List(list) => Some(list.items().len()),
             Self::QuantizedList(list) => Some(list.items().len()),
-            Self::Tensor(_) | Self::Gathered(..) | Self::Quantized(_) => None,
+            Self::StoredList(list) => Some(list.items().len()),
+            Self::Tensor(_) | Self::Gathered(..) | Self::Quantized(_) | Self::Stored(_) => None,
         }
     }
 
@@ -100,6 +117,8 @@ impl Described for Operand<'_> {
             Self::Quantized(tensor) => tensor.layout().shape(),
             Self::List(list) => list.items()[index].shape(),
             Self::QuantizedList(list) => list.items()[index].layout().shape(),
+            Self::Stored(weights) => weights.shape(),
+            Self::StoredList(list) => list.items()[index].shape(),
         }
     }
 }
@@ -173,8 +192,28 @@ impl<'a> Operand<'a> {
         match self {
             Self::Quantized(tensor) => std::slice::from_ref(tensor),
             Self::QuantizedList(list) => list.items(),
-            Self::Tensor(_) | Self::Gathered(..) | Self::List(_) => &[],
+            _ => &[],
         }
+    }
+
+    /// Its weights from a checkpoint.
+    pub(crate) fn stored(&self) -> &[StoredWeights<Tensor<'a>>] {
+        match self {
+            Self::Stored(weights) => std::slice::from_ref(weights),
+            Self::StoredList(list) => list.items(),
+            _ => &[],
+        }
+    }
+
+    pub(crate) fn is_quantized(&self) -> bool {
+        !self.quantized().is_empty() || !self.stored().is_empty()
+    }
+
+    /// Whether the lines of one tile can differ in their scales.
+    pub(crate) fn has_line_scales(&self, groups: usize) -> bool {
+        let groups = if self.listed().is_some() { 1 } else { groups };
+        self.layout().is_some_and(|layout| layout.scaling() == Scaling::Block1x128)
+            || self.stored().iter().any(|weights| !weights.shares_scales(groups, TILE))
     }
 
     pub(crate) fn layout(&self) -> Option<Layout> {
@@ -188,7 +227,7 @@ impl<'a> Operand<'a> {
             Self::Gathered(source, rows) => {
                 Bound::gathered(call.read(argument, source)?, call.read_buffer(argument, rows, 0)?)
             }
-            Self::List(list) => Bound::list(&call.read_list(argument, list)?),
+            Self::List(list) => Bound::list(&call.read_list(argument, list)?, |matrix| matrix),
             Self::Quantized(tensor) => {
                 let side = call.read_side(argument, &tensor, direction)?;
                 let mut bound = match direction {
@@ -209,6 +248,14 @@ impl<'a> Operand<'a> {
                 };
                 Bound::listed(record, table.records.iter().map(|record| &record.sides[side].data))
             }
+            Self::Stored(weights) => {
+                let groups = if let Role::Weights(groups) = role { groups } else { 1 };
+                let StoredRecord { codes, scales } = call.read_stored(argument, &weights, groups)?;
+                let mut bound = Bound::buffer(codes, role);
+                bound.record.stored = scales;
+                bound
+            }
+            Self::StoredList(list) => Bound::list(&call.read_list(argument, list)?, |record| &record.codes),
         };
         bound.record.scaling = self.layout().map_or(0, |layout| layout.scaling() as u32);
         bound.record.axis = direction as u32;
@@ -220,7 +267,7 @@ impl<'a> Output<'a, '_> {
     pub(crate) fn bind(self, call: &mut Call<'a>, argument: &'static str, role: Role) -> Result<Bound> {
         match self {
             Self::Tensor(tensor) => Ok(Bound::buffer(call.write(argument, tensor)?, role)),
-            Self::List(list) => Ok(Bound::list(&call.write_list(argument, list)?)),
+            Self::List(list) => Ok(Bound::list(&call.write_list(argument, list)?, |matrix| matrix)),
         }
     }
 }
@@ -271,8 +318,9 @@ impl Bound {
         Self::new(Storage::Stacked, Matrix { cols: cols as u32, ..data }, cols.next_multiple_of(TILE) as u64)
     }
 
-    fn list(table: &Table<'_, Matrix>) -> Self {
-        let list_stride = size_of::<Matrix>() as u32;
+    /// Records that start with their one matrix.
+    fn list<R>(table: &Table<'_, R>, matrix: fn(&R) -> &Matrix) -> Self {
+        let list_stride = size_of::<R>() as u32;
         let record = OperandRecord {
             list: table.address,
             maps: table.maps,
@@ -280,7 +328,7 @@ impl Bound {
             maps_stride: 1,
             ..OperandRecord::default()
         };
-        Self::listed(record, table.records.iter())
+        Self::listed(record, table.records.iter().map(matrix))
     }
 
     fn listed<'m>(record: OperandRecord, mut matrices: impl Iterator<Item = &'m Matrix>) -> Self {

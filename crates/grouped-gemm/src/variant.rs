@@ -2,7 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::jit::{Arch, File, Unit};
-use fusewire_core::kernel::{Block, Coverage, GroupsRecord, Kernel, Matrix, Program, Side, TensorMap};
+use fusewire_core::kernel::{
+    Block, Coverage, GroupsRecord, Kernel, Matrix, Program, Side, StoredScalesRecord, TensorMap,
+};
 use fusewire_core::{DType, Device, constants, embed, mirror, variants};
 
 use crate::config::{BOX, Config, Pass, Problem};
@@ -21,6 +23,7 @@ pub(crate) struct OperandRecord {
     pub maps_stride: u32,
     pub scaling: u32,
     pub axis: u32,
+    pub stored: StoredScalesRecord,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -42,7 +45,7 @@ pub(crate) struct Params {
     pub unused: [u32; 29],
 }
 
-mirror!(OperandRecord { side, slab, list, maps, list_stride, maps_stride, scaling, axis });
+mirror!(OperandRecord { side, slab, list, maps, list_stride, maps_stride, scaling, axis, stored });
 mirror!(Params {
     a_map,
     b_map,
@@ -79,6 +82,8 @@ pub(crate) struct Product {
     pub dtypes: [DType; 3],
     pub storages: [Storage; 3],
     pub b_line_scales: bool,
+    /// The type of B's scales, if it is a checkpoint's weights.
+    pub b_scales: Option<DType>,
     pub bias: Option<DType>,
     pub gelu: bool,
     pub accumulate: bool,
@@ -96,6 +101,7 @@ impl Product {
         let fp8 = self.dtypes == [DType::E4M3, DType::E4M3, DType::BF16] && self.b_line_scales == wgrad;
         (fp8 || self.dtypes == [DType::BF16; 3])
             && !self.storages.contains(&Storage::Listed)
+            && self.b_scales.is_none()
             && !(wgrad && self.storages[0] == Storage::Gathered)
             && (self.bias, self.gelu, self.accumulate) == (None, false, false)
     }
@@ -111,6 +117,7 @@ impl Product {
             B_STORAGE = b,
             OUT_STORAGE = out,
             B_LINE_SCALES = self.b_line_scales,
+            B_SCALES = self.b_scales.map_or("NotStored".into(), |dtype| dtype.to_string()),
             BIAS = self.bias.map_or("NoBias".into(), |dtype| dtype.to_string()),
             GELU = self.gelu,
             ACCUMULATE = self.accumulate,
@@ -138,6 +145,7 @@ const HEADERS: &[File] = &[
     embed!("grouped-gemm" / "hopper/tma_view.cuh"),
     embed!("grouped-gemm" / "operand.cuh"),
     embed!("grouped-gemm" / "problem.cuh"),
+    embed!("grouped-gemm" / "scale_view.cuh"),
     embed!("grouped-gemm" / "swiglu.cuh"),
 ];
 
@@ -220,7 +228,8 @@ impl Kernel for Portable {
     }
 }
 
-/// Every product that the checks let through, with the bias in the output's type.
+/// Every product that the checks let through, with the bias in the output's type. Stored weights join in with the
+/// plainest product only.
 fn products() -> Vec<Product> {
     use DType::{BF16, E4M3, E5M2, F16, F32};
     use Storage::{Gathered, Listed, Packed, Padded, Stacked};
@@ -256,6 +265,7 @@ fn products() -> Vec<Product> {
             dtypes: &dtypes,
             storages: &of_pass(pass, dtypes[0].bits() == 8),
             b_line_scales: &flags,
+            b_scales: &[None],
             bias: &[Some(dtypes[2]), None],
             gelu: &flags,
             accumulate: &flags,
@@ -266,7 +276,16 @@ fn products() -> Vec<Product> {
             if p.pass == Pass::Forward { !(p.gelu && p.accumulate) } else { !p.gelu && p.bias.is_none() };
         epilogue && (p.is_fp8() || !p.b_line_scales)
     });
-    all
+    let plain = all.iter().filter(|p| p.pass == Pass::Forward && p.is_fp8() && p.is_default());
+    let stored = plain.flat_map(|&plain| {
+        [(F32, Stacked, false), (BF16, Listed, true)].map(|(scales, weights, b_line_scales)| Product {
+            storages: [Packed, weights, Packed],
+            b_line_scales,
+            b_scales: Some(scales),
+            ..plain
+        })
+    });
+    stored.chain(all.iter().copied()).collect()
 }
 
 /// The variants of this crate's kernels that `arch` can have.

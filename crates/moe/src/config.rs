@@ -38,7 +38,8 @@ pub struct ExpertsConfig {
 pub enum Quantization {
     /// They are in the tokens' type.
     None,
-    /// As [`quantize_weights`](crate::quantize_weights) writes them.
+    /// FP8, as [`quantize_weights`](crate::quantize_weights) writes them or as a [checkpoint](crate::StoredWeights)
+    /// stores them.
     Fp8,
 }
 

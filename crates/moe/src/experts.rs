@@ -1,7 +1,8 @@
 //! The one description of a layer's experts, which training, inference and the CPU reference all read.
 
 use fusewire_core::{
-    DType, Error, Grouping, HostTensor, Layout, Nonlinearity, Result, Rule, Shape, Shaped, Tensor, ensure,
+    DType, Error, Grouping, HostTensor, Layout, Nonlinearity, Result, Rule, Shape, Shaped, StoredWeights,
+    Tensor, ensure,
 };
 use fusewire_grouped_gemm::Operand;
 
@@ -192,10 +193,25 @@ fn as_stack(name: &'static str, weights: &Operand<'_>, count: usize) -> Result<(
             let shapes = list.items().iter().map(|matrix| matrix.layout().shape());
             Ok((stacked(name, shapes, count)?, Quantization::Fp8))
         }
+        Operand::Stored(stack) => Ok((stack.shape(), stored_quantization(name, stack, count)?)),
+        Operand::StoredList(list) => {
+            let shape = stacked(name, list.items().iter().map(StoredWeights::shape), count)?;
+            Ok((shape, stored_quantization(name, &list.items()[0], 1)?))
+        }
         _ => {
             Err(Error::invalid(name, Rule::Value, "must be a stack or a list of the experts' weights".into()))
         }
     }
+}
+
+fn stored_quantization(
+    name: &'static str,
+    weights: &StoredWeights<Tensor<'_>>,
+    count: usize,
+) -> Result<Quantization> {
+    weights.check_groups(name, count)?;
+    weights.shape().must_hold(name, DType::FP8)?;
+    Ok(Quantization::Fp8)
 }
 
 /// The shape of a list's matrices on top of each other.

@@ -56,6 +56,7 @@ use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
 pub use fusewire_core::{
     Activation, Clamp, Direction, Grouping, LAYOUT_FORMAT, Layout, Nonlinearity, Part, Quantized, Scaling,
+    StoredWeights, WeightFormat,
 };
 pub use fusewire_grouped_gemm::{GroupedGemm, Operand};
 pub use gradients::Gradients;

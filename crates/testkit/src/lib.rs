@@ -11,6 +11,7 @@ mod data;
 mod device;
 mod fixture;
 mod guarded;
+mod stored;
 
 pub use catalogue::{compile_catalogue, is_full_run, with_field_assertions};
 pub use data::{block_of, normal, poison, poisoned_quantized, random_bytes, seeded};
@@ -19,3 +20,4 @@ pub use device::{
 };
 pub use fixture::Fixture;
 pub use guarded::{Guarded, GuardedQuantized, Placement};
+pub use stored::{GuardedStored, quantize_stored};

@@ -3,18 +3,27 @@
 #pragma once
 #include "common/memory.cuh"
 #include "grouped-gemm/hopper/shared_storage.cuh"
+#include "grouped-gemm/scale_view.cuh"
 
 // The scales of one operand of a tile, COUNT lines to a lane. The warp shares its scheduler with consumers that
 // are short of issue slots, so the usual scales take a single address.
-template <u32 COUNT> class LaneScales {
+template <u32 COUNT, class View = ScaleView> class LaneScales {
  public:
   // Lines from `end` on feed only accumulators that are dropped.
-  DEVICE LaneScales(const ScaleView& view, u32 first, u32 end)
+  DEVICE LaneScales(const View& view, u32 first, u32 end)
       : view(view), line(COUNT > 1 ? first + lane_id() : first), end(end) {
     UNROLL for (float& value : values) value = 1;
   }
 
-  DEVICE void fetch(u32 k_block) {
+  DEVICE void fetch(u32 k_block) { fetch(view, k_block); }
+
+  template <class S> DEVICE void fetch(const StoredScaleView<S>& view, u32 k_block) {
+    // The shuffle keeps these addresses from being held in registers.
+    const u32 own = COUNT > 1 ? from_lane(line, lane_id()) : line;
+    UNROLL for (u32 i = 0; i < COUNT; ++i) values[i] = view.at(min(own + i * WARP, end - 1), k_block);
+  }
+
+  DEVICE void fetch(const ScaleView& view, u32 k_block) {
     if (!view.first) return;
     const float* first = view.first + u64(k_block) * view.k_block_stride;
     if (COUNT > 1 && view.is_per_line()) {
@@ -50,7 +59,7 @@ template <u32 COUNT> class LaneScales {
   float values[COUNT];
 
  private:
-  const ScaleView view;
+  const View view;
   const u32 line, end;
 };
 
@@ -68,8 +77,9 @@ class ScaleProducer {
 
   DEVICE void load(const Params& p, SharedStorage& shared, const WorkTile& tile) {
     const Problem& problem = tile.problem;
-    LaneScales<BLOCK_M / WARP> a(p.a.scales<A::STORAGE>(problem, problem.m), tile.row, tile.row + tile.rows);
-    LaneScales<B::LINE_SCALES ? BLOCK_N / WARP : 1> b(p.b.scales<B::STORAGE>(problem, problem.n), tile.col, problem.n);
+    LaneScales<BLOCK_M / WARP> a(scales_of<A>(p.a, problem, problem.m), tile.row, tile.row + tile.rows);
+    auto b_view = scales_of<B>(p.b, problem, problem.n);
+    LaneScales<B::LINE_SCALES ? BLOCK_N / WARP : 1, decltype(b_view)> b(b_view, tile.col, problem.n);
 
     NO_UNROLL for (; next < k_blocks_of(tile); advance(), advance()) {
       a.fetch(k_block_at(tile, next)), b.fetch(k_block_at(tile, next));

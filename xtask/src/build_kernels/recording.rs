@@ -34,8 +34,13 @@ pub fn parse(name: &str, known: &[Unit]) -> Result<Unit> {
     let mut unit = model.with_context(|| format!("there is no kernel {:?}", path.trim()))?.clone();
 
     let pairs = constants.split_whitespace().map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-    let given: Vec<(&str, &str)> = pairs.map(|pair| respelled(path.trim(), pair)).collect();
+    let mut given: Vec<(&str, &str)> = pairs.map(|pair| respelled(path.trim(), pair)).collect();
     let names: Vec<&str> = unit.constants.iter().map(|&(name, _)| name).collect();
+    for (index, &name) in names.iter().enumerate() {
+        if let Some(value) = implied(path.trim(), name).filter(|_| given.iter().all(|pair| pair.0 != name)) {
+            given.insert(index.min(given.len()), (name, value));
+        }
+    }
     ensure!(
         given.iter().map(|(name, _)| name).eq(&names),
         "{}takes {}; if this is from another version of Fusewire, record it again",
@@ -53,6 +58,16 @@ pub fn parse(name: &str, known: &[Unit]) -> Result<Unit> {
         }
     }
     Ok(unit)
+}
+
+/// The value that a constant has in a recording from before it was added.
+fn implied(path: &str, name: &str) -> Option<&'static str> {
+    /// The end of a kernel's path, a constant, and that value.
+    const ADDED: &[(&str, &str, &str)] = &[("_gemm.cu", "B_SCALES", "NotStored")];
+    ADDED
+        .iter()
+        .find(|&&(kernel, added, _)| path.ends_with(kernel) && added == name)
+        .map(|&(.., value)| value)
 }
 
 /// A constant and its value in today's words, which the first release had others for in the GEMM.

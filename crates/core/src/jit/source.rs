@@ -45,6 +45,7 @@ const COMMON: &[File] = &[
     embed!("common" / "quantized.cuh"),
     embed!("common" / "scales.cuh"),
     embed!("common" / "scaling.cuh"),
+    embed!("common" / "stored.cuh"),
     embed!("common" / "tile_io.cuh"),
     embed!("common" / "tile_reduce.cuh"),
     embed!("common" / "tiling.cuh"),

@@ -6,3 +6,4 @@ mod dependent;
 mod descriptors;
 mod formats;
 mod jit;
+mod stored;

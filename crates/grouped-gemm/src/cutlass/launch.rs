@@ -98,6 +98,7 @@ fn entry(product: Product, a_name: &'static str, arch: Arch) -> Result<&'static 
         accumulate: _,
         storages: _,
         b_line_scales: _,
+        b_scales: _,
     } = product;
     ensure!(!product.is_fp8(), DType, a_name, "holds {input}, but CUTLASS takes BF16 or F16");
     ensure!(

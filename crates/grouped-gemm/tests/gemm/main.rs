@@ -6,6 +6,7 @@ mod cutlass;
 mod fusions;
 mod gpu;
 mod library;
+mod stored;
 
 use fusewire_core::jit::Arch;
 use fusewire_grouped_gemm::reference::Product;
