@@ -112,7 +112,7 @@ impl Workload {
         }
         if !self.is_routed() {
             let each = match self.op.as_str() {
-                "transpose" | "rht16_amax" => 2,
+                "transpose" | "rht16_amax" | "router" | "router_grouped" => 2,
                 "nvfp4_rht" => 3,
                 "current_scaling" | "dbias_dgelu" => 6,
                 "dswiglu" => 10,

@@ -2,6 +2,7 @@
 //!
 //! | Operation | What it does |
 //! |---|---|
+//! | [`Router`] | Turns logits into each token's ids and gates |
 //! | [`Routing`] | Sorts the tokens' choices by expert, in a stable order |
 //! | [`dispatch`] | Copies each token to the rows of its experts |
 //! | [`Combine`] | Adds up each token's rows, weighted by its gates |
@@ -43,6 +44,7 @@ mod gradients;
 mod layer;
 mod memory;
 pub mod reference;
+mod router;
 mod routing;
 
 pub use choices::{Combine, dispatch};
@@ -61,11 +63,13 @@ pub use fusewire_core::{
 pub use fusewire_grouped_gemm::{GroupedGemm, Operand};
 pub use gradients::Gradients;
 pub use layer::Layer;
+pub use router::Router;
 pub use routing::{ExpertId, Routing};
 
 /// The variants of this crate's own kernels.
 #[doc(hidden)]
 pub fn catalogue(coverage: Coverage) -> Vec<Unit> {
     let (route, gate_grads) = (coverage.select([routing::Route]), coverage.select([gate_grads::GateGrads]));
-    [route, gate_grads, choices::catalogue(coverage), codes::catalogue(coverage)].concat()
+    [route, gate_grads, choices::catalogue(coverage), codes::catalogue(coverage), router::catalogue(coverage)]
+        .concat()
 }

@@ -8,6 +8,7 @@ pub use expert::{ChoiceGradients, Expert};
 use fusewire_core::{HostTensor, Result, Shape, Shaped, ensure};
 pub use step::{Step, Wanted, forward};
 
+pub use crate::router::TokenRouter;
 use crate::{Description, ExpertId, checks, routing};
 
 /// [`Experts`](crate::Experts) on the CPU, with the same options. The weights are stacks, of any type.

@@ -1,4 +1,4 @@
-//! The outputs of other libraries, as `golden.py` and `autograd.py` in `crates/bench/peers` wrote them.
+//! The outputs of other libraries, as `golden.py`, `autograd.py` and `routers.py` in `crates/bench/peers` wrote them.
 
 use std::borrow::Cow;
 
@@ -23,6 +23,11 @@ impl Fixture {
     /// An expert layer under PyTorch's autograd.
     pub fn autograd() -> Self {
         Self(include_bytes!("../fixtures/pytorch-autograd.safetensors")[..].into())
+    }
+
+    /// transformers' routers.
+    pub fn routers() -> Self {
+        Self(include_bytes!("../fixtures/transformers-routers.safetensors")[..].into())
     }
 
     /// A tensor by name. A vector is one row, and plain bytes are E2M1 pairs.

@@ -5,6 +5,7 @@ pub mod gemm;
 pub mod hadamard;
 pub mod moe;
 pub mod padding;
+pub mod router;
 pub mod transpose;
 
 use std::ops::Range;
@@ -54,6 +55,7 @@ pub fn build(stream: &Stream, workload: &Workload, backend: &str) -> Result<Box<
     match workload.op.as_str() {
         "pad" | "unpad" => padding::build(stream, workload, backend == "fusewire-list"),
         "transpose" => transpose::build(stream, workload),
+        "router" | "router_grouped" => router::build(stream, workload),
         "multi_cast_transpose" => cast::build_list(stream, workload),
         "cast_transpose"
         | "dbias"

@@ -8,6 +8,7 @@ mod overflow;
 mod problem;
 mod recipe;
 mod refusals;
+mod router;
 
 use fusewire_moe::reference::{Expert, Routing};
 use fusewire_moe::{DType, HostTensor, Rule, Shape};
