@@ -6,11 +6,12 @@
 // A tile is up to BLOCK_M rows of 128 columns, so decode is the same kernel with low tiles and more stages. The
 // blocks of a cluster take the same rows and neighbouring columns, so they always belong to one group.
 //
-// Constants: PASS; A_TYPE, B_TYPE, OUT_TYPE; A_STORAGE, B_STORAGE, OUT_STORAGE; B_LINE_SCALES, B_SCALES;
-// BIAS, GELU, ACCUMULATE; BLOCK_M, STAGES, EPILOGUE, EPILOGUE_STAGES.
+// Constants: PASS, TRANSPOSED; A_TYPE, B_TYPE, OUT_TYPE; A_STORAGE, B_STORAGE, OUT_STORAGE; B_LINE_SCALES, B_SCALES;
+// BIAS, GELU, ACCUMULATE; BLOCK_M, STAGES, EPILOGUE, EPILOGUE_STAGES; ACTIVATION, GATE_UP; B_PAIRED.
 #include "grouped-gemm/hopper/consumer.cuh"
 #include "grouped-gemm/hopper/epilogue_swiglu.cuh"
 #include "grouped-gemm/hopper/load_gather.cuh"
+#include "grouped-gemm/hopper/load_pair.cuh"
 #include "grouped-gemm/hopper/load_scales.cuh"
 #include "grouped-gemm/hopper/load_tma.cuh"
 #include "grouped-gemm/hopper/mainloop.cuh"
@@ -19,7 +20,8 @@
 
 // The policies that the constants choose.
 using Scheduler = TileScheduler<Either<BLOCK_M == BOX_ROWS, RoundRobin, LeastLoaded>>;
-using Producer = TmaProducer<Either<A::GATHERED, NoLoader, TmaLoaderA>, Either<B::GATHERED, NoLoader, TmaLoaderB>>;
+using WeightsLoader = Either<B_PAIRED, PairLoaderB, TmaLoaderB>;
+using Producer = TmaProducer<Either<A::GATHERED, NoLoader, TmaLoaderA>, Either<B::GATHERED, NoLoader, WeightsLoader>>;
 using SecondProducer = Either<PROMOTES, ScaleProducer, GatherProducer>;
 using Promotion = Either<SWAP_AB, SwappedPromotion, Either<OUTER_SCALES, OuterProductPromotion, RowPromotion>>;
 using Mainloop = Either<PROMOTES, MainloopFp8<Promotion>, Mainloop16>;

@@ -6,7 +6,7 @@
 //   wgrad     dy^T     x^T      the group's tokens
 //
 // A line of an operand is one of its M or N vectors. An operand is K-major if they lie along memory, and
-// MN-major if across it.
+// MN-major if across it. Weights that are stored TRANSPOSED have the other order in each pass that reads them.
 #pragma once
 #include "common/groups.cuh"
 #include "common/hopper.cuh"
@@ -40,7 +40,7 @@ template <class T, Storage KEPT, bool STORED_K_MAJOR, bool LINES, class S = NotS
 };
 
 using A = OperandTraits<A_TYPE, A_STORAGE, PASS != Pass::Wgrad, true>;
-using B = OperandTraits<B_TYPE, B_STORAGE, PASS == Pass::Forward, B_LINE_SCALES, B_SCALES>;
+using B = OperandTraits<B_TYPE, B_STORAGE, (PASS == Pass::Forward) != TRANSPOSED, B_LINE_SCALES, B_SCALES>;
 
 // Whether each 128 of K is summed apart, then scaled and added in F32.
 constexpr bool PROMOTES = A::SCALED || B::SCALED;

@@ -5,6 +5,8 @@
 
 struct Params {
   TensorMap a_map, b_map, out_map;  // for the Hopper kernel, unless Listed
+  TensorMap second_b_map;           // where the weights are a pair
+  const TensorMap* second_b_maps;   // likewise, if they are Listed
   Operand a, b, out;
   Operand saved;                  // what enters the GELU
   Matrix bias;                    // a row for each group
@@ -12,7 +14,7 @@ struct Params {
   Groups groups;                  // where the tokens are Listed, only their count
   u32 out_features, in_features;  // the weights' rows and columns, where the tokens are not Listed
   u32 raster_swizzle;             // rows of tiles that are walked together
-  u32 unused[29];
+  u32 unused[23];
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 

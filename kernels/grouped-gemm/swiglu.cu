@@ -1,7 +1,7 @@
 // SwiGLU as a pass of its own, after a product whose epilogue could not take it. Backward, that product
-// lies in the left half of the output and is replaced.
+// lies at the left of the output and is replaced.
 //
-// Constants: TYPE; BACKWARD; ALIGNED (every eight units start at 16 bytes).
+// Constants: TYPE; ACTIVATION, GATE_UP; BACKWARD; ALIGNED (every eight units start at 16 bytes).
 #include "common/groups.cuh"
 #include "common/line_io.cuh"
 #include "grouped-gemm/swiglu.cuh"
@@ -21,31 +21,37 @@ DEVICE Span span_of_all(const Groups& groups) {
   return {start, reader.span(groups.count).start - start};
 }
 
-// A warp takes a row at a time.
+using Units = SwigluUnits<TYPE, ACTIVATION, GATE_UP>;
+
+// The eight units of a row from `unit` on, or as many as there are. The whole warp calls this.
+DEVICE void take_units(const Swiglu& s, u32 row, u32 unit, float scale) {
+  const u32 units = Units::in_a_row(s), count = left_of(units, unit, 8);
+  Units::Inputs inputs;
+  UNROLL for (u32 i = 0; i < Units::LINES; ++i) {
+    inputs.lines[i] =
+        load_line<TYPE, ALIGNED>(s.saved.row(row), Units::column(units, unit, i), Units::length(count, i));
+  }
+  u8* out = s.out.row(row);
+  if constexpr (BACKWARD) {
+    const Units::Grads grads = Units::backward(load_line<TYPE, ALIGNED>(out, unit, count), inputs, scale, s.clamp);
+    if (GATE_UP == GateUp::Interleaved) __syncwarp();
+    UNROLL for (u32 i = 0; i < Units::LINES; ++i) {
+      store_line<TYPE, ALIGNED>(out, Units::column(units, unit, i), grads.product.lines[i], Units::length(count, i));
+    }
+    if (count) store_scale_grad(s, row, unit, grads.scale);
+  } else {
+    store_line<TYPE, ALIGNED>(out, unit, Units::forward(inputs, scale, s.clamp), count);
+  }
+}
+
+// A warp takes a row at a time, from the right. Interleaved gradients then land only where the product has been read.
 extern "C" __global__ __launch_bounds__(THREADS) void swiglu(const __grid_constant__ Params p) {
   await_earlier_kernels();
-  const Swiglu& s = p.swiglu;
   const Span all = span_of_all(p.groups);
   for (u32 i = blockIdx.x * (THREADS / WARP) + warp_id(); i < all.rows; i += gridDim.x * (THREADS / WARP)) {
-    const u32 row = all.start + i;
-    const float scale = s.scale(row);
-    for (u32 first = 0; first < s.units(); first += 8 * WARP) {
-      const u32 unit = first + 8 * lane_id(), count = left_of(s.units(), unit, 8);
-      const auto read = [&](const Matrix& from, u32 col) {
-        return load_line<TYPE, ALIGNED>(from.row(row), col, count);
-      };
-      const auto write = [&](u32 col, const Line<TYPE>& line) {
-        store_line<TYPE, ALIGNED>(s.out.row(row), col, line, count);
-      };
-      const Line<TYPE> a = read(s.saved, unit), b = read(s.saved, s.units() + unit);
-      if constexpr (BACKWARD) {
-        const SwigluGrads<TYPE> grads = swiglu_backward(read(s.out, unit), a, b, scale);
-        write(unit, grads.a);
-        write(s.units() + unit, grads.b);
-        if (count) store_scale_grad(s, row, unit, grads.scale);
-      } else {
-        write(unit, swiglu_forward(a, b, scale));
-      }
+    const float scale = p.swiglu.scale(all.start + i);
+    for (u32 end = round_up(Units::in_a_row(p.swiglu), 8 * WARP); end > 0; end -= 8 * WARP) {
+      take_units(p.swiglu, all.start + i, end - 8 * WARP + 8 * lane_id(), scale);
     }
   }
 }

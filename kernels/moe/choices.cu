@@ -1,13 +1,41 @@
 // The moves between tokens and the rows of their choices. A thread has eight columns of one token.
 //
-// Constants: COMBINE; TYPE; ALIGNED (every eight columns start at a multiple of 16 bytes).
+// Constants: COMBINE; TYPE; BIAS (its type, or NoBias); ALIGNED (every eight columns start at a multiple of 16 bytes).
+#include "common/groups.cuh"
 #include "common/line_io.cuh"
+
+struct NoBias;
+
+// What a combine adds to each row, times its gate.
+struct ExpertBias {
+  Matrix biases;  // a row for each expert
+  Groups experts;
+  const float* row_gates;
+
+  // The last expert that starts at or before `row`.
+  DEVICE u32 expert_of(u32 row) const {
+    u32 expert = 0;
+    for (u32 step = 1u << 31 >> __clz(experts.count); step > 0; step /= 2) {
+      if (expert + step < experts.count && u32(experts.offset(expert + step)) <= row) expert += step;
+    }
+    return expert;
+  }
+
+  template <class T> DEVICE void add_to(float (&sums)[8], u32 row, u32 col, u32 count) const {
+    if constexpr (!is_same<T, NoBias>) {
+      if (row == NONE) return;
+      const Line<T> bias = load_line<T, ALIGNED>(biases.row(expert_of(row)), col, count);
+      UNROLL for (u32 j = 0; j < 8; ++j) sums[j] = fmaf(row_gates[row], bias[j], sums[j]);
+    }
+  }
+};
 
 struct Params {
   Matrix tokens, routed;
   const u32* rows;
   const float* row_gates;  // if they are to be applied
   u32 top_k, lines;        // of eight columns, in a row
+  ExpertBias bias;
 
   DEVICE u32 row_of(u32 token, u32 choice) const { return choice < top_k ? rows[token * top_k + choice] : NONE; }
 };
@@ -43,6 +71,7 @@ DEVICE void combine(const Params& p, u32 token, u32 col, u32 count) {
     UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i) {
       const float gate = p.row_gates && rows[i] != NONE ? p.row_gates[rows[i]] : 1;
       UNROLL for (u32 j = 0; j < 8; ++j) sums[j] = fmaf(gate, lines[i][j], sums[j]);
+      p.bias.add_to<BIAS>(sums, rows[i], col, count);
     }
   });
   store_line<TYPE, ALIGNED>(p.tokens.row(token), col, make_line<TYPE>([&](u32 j) { return sums[j]; }), count);

@@ -82,7 +82,7 @@ template <class A> DEVICE Patch<F32> gated_forward(const Params& p, const Window
   }
   const RowScales scaled(p, window);
   issue_loads();
-  return make_patch<F32>([&](u32 i, u32 j) { return scaled(i, j, gate_at<A>(a(i, j), b(i, j), p.clamp()).value()); });
+  return make_patch<F32>([&](u32 i, u32 j) { return scaled(i, j, gate_at<A>(a(i, j), b(i, j), p.clamp).value()); });
 }
 
 // Adds up every thread's `sums` along the rows of the tile, in order.
@@ -127,7 +127,7 @@ template <class A> DEVICE Patch<F32> gated_backward(const Params& p, const Tile&
   issue_loads();
   PerLine sums{};
   const auto values = make_patch<F32>([&](u32 i, u32 j) {
-    const Gate gate = gate_at<A>(a(i, j), b(i, j), p.clamp());
+    const Gate gate = gate_at<A>(a(i, j), b(i, j), p.clamp);
     if (holds_a(j)) sums.words[i] = as_bits(fmaf(dy(i, j), gate.value(), sums[i]));
     return gate.gradient(holds_a(j), scaled(i, j, dy(i, j)));
   });

@@ -30,10 +30,8 @@ struct Params {
   const float* noop;
   float* partial_sums;  // a row for each row of tiles
   ScaleRule rule;
-  float limit, alpha, offset;
-  u32 scale_is_amax;  // `scale` holds amaxes, to be put through the rule
+  Clamp clamp;
+  u64 scale_is_amax;  // `scale` holds amaxes, to be put through the rule
   Gating gating;
-
-  DEVICE Clamp clamp() const { return {limit, limit, alpha, offset}; }
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);

@@ -75,6 +75,13 @@ impl Workload {
         named.copied().with_context(|| format!("\"dtype\" is {name}, but must be one of {:?}", DType::WIDE))
     }
 
+    /// Whether a layer's experts have gpt-oss's `form`, and are not plain SwiGLU.
+    pub fn is_gpt_oss(&self) -> Result<bool> {
+        let Some(form) = self.numbers.get("form") else { return Ok(false) };
+        ensure!(form == "gpt_oss", "\"form\" is {form}, but must be \"gpt_oss\" or absent");
+        Ok(true)
+    }
+
     /// Whether it names a routing.
     pub fn is_routed(&self) -> bool {
         self.routing.is_some()

@@ -3,13 +3,15 @@
 use bytemuck::Zeroable;
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::jit::{Arch, Nvrtc};
-use fusewire_core::kernel::{Call, GroupsRecord, TILE};
+use fusewire_core::kernel::{Call, GroupsRecord, TILE, TensorMap};
 use fusewire_core::{Error, Groups, Result, Shape, Shaped, TensorMut};
 
 use crate::check::Extents;
 use crate::config::{BLOCK_N, Pass, Problem};
 use crate::operand::{Bound, Described, Output, Role};
+use crate::pair::{Features, half_of};
 use crate::plan::{Obstacle, Request};
+use crate::swiglu::Form;
 use crate::variant::{Params, Product, Storage};
 use crate::{GroupedGemm, Swiglu};
 
@@ -31,13 +33,28 @@ pub(crate) struct BoundGemm<'a> {
 
 impl<'a> GroupedGemm<'a, '_> {
     pub(crate) fn bind(
-        self,
+        mut self,
         stream: &'a CudaStream,
         out: Output<'a, '_>,
         extents: Extents,
     ) -> Result<BoundGemm<'a>> {
         let mut call = Call::new(stream)?;
-        let (Extents { groups, rows, n, k }, device) = (extents, *call.device());
+        let (Extents { groups, rows, mut n, mut k }, device) = (extents, *call.device());
+        let (mut inputs, out_role) = self.roles(groups);
+        // The transpose of a wgrad is that of its inputs in the other order.
+        let swaps = self.transposed && self.pass == Pass::Wgrad;
+        if swaps {
+            (self.a, self.b, n, k) = (self.b, self.a, k, n);
+            inputs.reverse();
+        }
+        let (second, half) = match self.features {
+            Features::All => (None, None),
+            Features::Pair(second) => (Some(second), None),
+            Features::Half(half) => (None, Some(half)),
+        };
+        let pair =
+            second.map(|_| n.is_multiple_of(TensorMap::BOX_ROWS) && self.b.shape(0).dtype.bits() == 16);
+        n *= 1 + usize::from(pair.is_some());
         if device.arch.capability() < 80 {
             let arch = device.arch;
             return Err(Error::Unsupported(format!(
@@ -50,19 +67,37 @@ impl<'a> GroupedGemm<'a, '_> {
         let problem =
             Problem::new(self.pass, dtypes[0], groups, expected, n, k).gathered(self.a.is_gathered());
 
-        // With a SwiGLU, the product fills something other than the output.
-        let (inputs, out_role) = self.roles(groups);
+        // With a SwiGLU or half of the weights, the product fills something other than the output.
+        let (form, half_of_out) =
+            (self.swiglu.as_ref().map(Swiglu::form), half.filter(|_| self.pass == Pass::Forward));
         let of_swiglu = Shape::new(dtypes[2], rows, if self.pass == Pass::Forward { n } else { k });
-        let filled: &dyn Described = if self.swiglu.is_some() { &of_swiglu } else { &out };
+        let filled: &dyn Described = if form.is_some() || half_of_out.is_some() { &of_swiglu } else { &out };
         let (most_tiles, whole_chunks) = (most_tiles(filled, out_role, groups), has_whole_chunks(filled));
 
-        let (a, b) = (self.a.bind(&mut call, inputs[0])?, self.b.bind(&mut call, inputs[1])?);
+        let (mut a, mut b) = (self.a.bind(&mut call, inputs[0])?, self.b.bind(&mut call, inputs[1])?);
         let out = out.bind(&mut call, "out", out_role)?;
-        let (swiglu, out) =
+        let (swiglu, mut out) =
             match self.swiglu.map(|swiglu| swiglu.bind(&mut call, out.record.side.data)).transpose()? {
                 Some((swiglu, product)) => (Some(swiglu), Bound::buffer(product, out_role)),
                 None => (None, out),
             };
+        let mut bias = self
+            .bias
+            .map(|bias| call.read("bias", bias).map(|matrix| (matrix, bias.shape().dtype)))
+            .transpose()?;
+        match (half, self.pass) {
+            (None, _) => {}
+            (Some(half), Pass::Forward) => {
+                out = out.half(dtypes[2], half);
+                bias = bias.map(|(matrix, dtype)| (half_of(matrix, dtype, half), dtype));
+            }
+            (Some(half), _) if swaps => b = b.half(dtypes[1], half),
+            (Some(half), _) => a = a.half(dtypes[0], half),
+        }
+        let second = second.map(|second| second.bind(&mut call, inputs[1])).transpose()?;
+        let second_b_map = second
+            .filter(|_| pair == Some(true) && device.arch == Arch::HOPPER)
+            .and_then(|second| second.map_if_aligned(dtypes[1], groups as u32));
         let operands = [(inputs[0].name, a), (inputs[1].name, b), ("out", out)];
         let saved = self.gelu.map(|saved| saved.bind(&mut call, "saved", out_role)).transpose()?;
         let listed = GroupsRecord { count: groups as u32, ..GroupsRecord::default() };
@@ -71,7 +106,9 @@ impl<'a> GroupedGemm<'a, '_> {
             b: b.record,
             out: out.record,
             saved: saved.map(|saved| saved.record).unwrap_or_default(),
-            bias: self.bias.map(|bias| call.read("bias", bias)).transpose()?.unwrap_or_default(),
+            second_b_maps: second.map_or(0, |second| second.record.maps),
+            second_b_map: second_b_map.unwrap_or_else(TensorMap::zeroed),
+            bias: bias.map(|(matrix, _)| matrix).unwrap_or_default(),
             swiglu: swiglu.unwrap_or_default(),
             groups: self.groups.map_or(Ok(listed), |groups| call.groups(groups, rows))?,
             out_features: n as u32,
@@ -84,9 +121,13 @@ impl<'a> GroupedGemm<'a, '_> {
             storages: [a.storage, b.storage, out.storage],
             b_line_scales: self.b.has_line_scales(groups),
             b_scales: self.b.stored().first().map(|weights| weights.scales().shape().dtype),
-            bias: self.bias.map(|bias| bias.shape().dtype),
+            bias: bias.map(|(_, dtype)| dtype),
             gelu: saved.is_some(),
             accumulate: self.accumulate,
+            // FP8 has codes of its own for each order.
+            transposed: self.transposed && !swaps && dtypes[1].bits() == 16,
+            b_paired: pair.is_some(),
+            form: form.unwrap_or(Form::SWIGLU),
         };
 
         #[cfg(feature = "cutlass")]
@@ -103,7 +144,8 @@ impl<'a> GroupedGemm<'a, '_> {
             output: dtypes[2],
             gelu: product.gelu,
             accumulate: product.accumulate,
-            swiglu: swiglu.map(|swiglu| swiglu.has_runs_of(Swiglu::BLOCK)),
+            swiglu: swiglu.map(|swiglu| swiglu.has_runs_of(Swiglu::BLOCK, product.form) && half.is_none()),
+            pair: pair.map(|_| second_b_map.is_some()),
             ..Request::plain(problem, device)
         };
         Ok(BoundGemm {

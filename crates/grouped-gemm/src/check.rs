@@ -17,6 +17,8 @@ pub(crate) struct Layer<'a> {
     pub w: Named<'a>,
     /// `[M, N]`.
     pub y: Named<'a>,
+    /// Whether `w` is `[K, N]` instead.
+    pub transposed: bool,
 }
 
 /// The extents of a layer whose shapes agree.
@@ -32,7 +34,7 @@ pub(crate) struct Extents {
 
 impl Layer<'_> {
     pub fn check(&self, groups: Option<&Groups>) -> Result<Extents> {
-        let Self { x: (x_name, x), w: (w_name, w), y: (y_name, y) } = *self;
+        let Self { x: (x_name, x), w: (w_name, w), y: (y_name, y), transposed } = *self;
         let count = match (x.listed(), groups) {
             (Some(count), None) => count,
             (None, Some(groups)) => groups.count(),
@@ -73,7 +75,9 @@ impl Layer<'_> {
                 "{}is {ys}, but {x_name} is {xs}: their rows must agree",
                 place(y)
             );
-            let wanted = Shape::new(ws.dtype, if w.listed().is_some() { n } else { count * n }, k);
+            let (w_rows, w_cols) = if transposed { (k, n) } else { (n, k) };
+            let wanted =
+                Shape::new(ws.dtype, if w.listed().is_some() { w_rows } else { count * w_rows }, w_cols);
             ensure!(
                 ws == wanted,
                 Shape,

@@ -4,9 +4,10 @@ use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::{DType, Direction, Groups, Result, Shape, Shaped, Tensor, TensorMut, ensure};
 
 use crate::Swiglu;
-use crate::check::{self, Extents, Layer};
+use crate::check::{self, Extents, Layer, Named};
 use crate::config::{Config, Pass};
 use crate::operand::{Described, Input, Operand, Output, Role};
+use crate::pair::Features;
 use crate::plan::Plan;
 
 /// One matrix product for each group, in one launch.
@@ -22,6 +23,8 @@ pub struct GroupedGemm<'a, 'list> {
     pub(crate) a: Operand<'a>,
     pub(crate) b: Operand<'a>,
     pub(crate) groups: Option<&'a Groups>,
+    pub(crate) transposed: bool,
+    pub(crate) features: Features<'a>,
     pub(crate) accumulate: bool,
     pub(crate) bias: Option<Tensor<'a>>,
     pub(crate) gelu: Option<Output<'a, 'list>>,
@@ -54,6 +57,8 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             a,
             b,
             groups: None,
+            transposed: false,
+            features: Features::All,
             accumulate: false,
             bias: None,
             gelu: None,
@@ -68,6 +73,12 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
     /// Splits the tokens, where they are one buffer.
     pub fn groups(self, groups: &'a Groups) -> Self {
         Self { groups: Some(groups), ..self }
+    }
+
+    /// Says that each group's weights, or their gradient, are `[K, N]`. In FP8 the forward pass then reads their columnwise
+    /// part, and dgrad their rowwise part.
+    pub fn transposed(self, on: bool) -> Self {
+        Self { transposed: on, ..self }
     }
 
     /// Adds the result to the output, in F32 with one rounding.
@@ -106,7 +117,8 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
     /// Has CUTLASS compute the product. `workspace` has at least
     /// [`cutlass_workspace_len`](crate::cutlass_workspace_len) bytes, at any address.
     ///
-    /// It takes BF16 and F16 on `sm_90a` and `sm_100a`, with an F32 output for wgrad only, and no gather, bias, GELU or config.
+    /// It takes BF16 and F16 on `sm_90a` and `sm_100a`, with an F32 output for wgrad only, and no gather, bias, GELU or config. Only
+    /// wgrad may be transposed.
     /// Every row must start at a multiple of 16 bytes, and the output must have a multiple of 8 columns. Anything
     /// else is an error.
     #[cfg(feature = "cutlass")]
@@ -116,7 +128,13 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
 
     /// Enqueues the product.
     pub fn run<'o, 'l: 'o>(self, stream: &CudaStream, out: impl Into<Output<'o, 'l>>) -> Result<()> {
-        let out = out.into();
+        match self.features {
+            Features::Pair(second) => self.run_pair(second, stream, out.into()),
+            _ => self.run_once(stream, out.into()),
+        }
+    }
+
+    pub(crate) fn run_once(self, stream: &CudaStream, out: Output<'_, '_>) -> Result<()> {
         match self.check_with_output(&out)? {
             Extents { groups: 0, .. } => Ok(()),
             extents => self.bind(stream, out, extents)?.launch(stream),
@@ -136,15 +154,16 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
     pub(crate) fn roles(&self, groups: usize) -> ([Input; 2], Role) {
         use Direction::{Columnwise, Rowwise};
         let (tokens, weights) = (Role::Tokens, Role::Weights(groups));
+        let [forward, backward] = if self.transposed { [Columnwise, Rowwise] } else { [Rowwise, Columnwise] };
         let (inputs, out) = match self.pass {
-            Pass::Forward => ([("x", tokens, Rowwise), ("weights", weights, Rowwise)], tokens),
-            Pass::Dgrad => ([("dy", tokens, Rowwise), ("weights", weights, Columnwise)], tokens),
+            Pass::Forward => ([("x", tokens, Rowwise), ("weights", weights, forward)], tokens),
+            Pass::Dgrad => ([("dy", tokens, Rowwise), ("weights", weights, backward)], tokens),
             Pass::Wgrad => ([("dy", tokens, Columnwise), ("x", tokens, Columnwise)], weights),
         };
         (inputs.map(|(name, role, direction)| Input { name, role, direction }), out)
     }
 
-    fn check_with_output(&self, out: &Output<'_, '_>) -> Result<Extents> {
+    pub(crate) fn check_with_output(&self, out: &Output<'_, '_>) -> Result<Extents> {
         let Some(swiglu) = &self.swiglu else { return self.check(out) };
         ensure!(out.listed().is_none(), Value, "swiglu", "needs one buffer, but out is a list");
         self.check(&swiglu.check(self.pass, out.shape(0))?)
@@ -153,11 +172,14 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
     /// `out` is what the product itself would fill.
     fn check(&self, out: &dyn Described) -> Result<Extents> {
         let (pass, a, b) = (self.pass, &self.a, &self.b);
-        let layer = match pass {
-            Pass::Forward => Layer { x: ("x", a), w: ("weights", b), y: ("out", out) },
-            Pass::Dgrad => Layer { x: ("out", out), w: ("weights", b), y: ("dy", a) },
-            Pass::Wgrad => Layer { x: ("x", b), w: ("out", out), y: ("dy", a) },
+        let [x, w, y]: [Named<'_>; 3] = match pass {
+            Pass::Forward => [("x", a), ("weights", b), ("out", out)],
+            Pass::Dgrad => [("out", out), ("weights", b), ("dy", a)],
+            Pass::Wgrad => [("x", b), ("out", out), ("dy", a)],
         };
+        let half = self.check_features(y)?;
+        let y = half.as_ref().map_or(y, |half| (y.0, half));
+        let layer = Layer { x, w, y, transposed: self.transposed };
         ensure!(
             pass == Pass::Wgrad || !b.is_gathered(),
             Value,
@@ -206,9 +228,13 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             check::layouts(input, operand, groups)?;
             check::stored(input, operand, groups)?;
         }
+        if let Features::Pair(second) = &self.features {
+            Layer { w: ("second_weights", second), ..layer }.check(self.groups)?;
+            check::types([(inputs[0].name, a), ("second_weights", second)], out.shape(0))?;
+        }
         if let Some(bias) = self.bias.map(|bias| bias.shape()) {
             bias.must_hold("bias", DType::WIDE)?;
-            bias.must_be("bias", Shape::new(bias.dtype, groups, n))?;
+            bias.must_be("bias", Shape::new(bias.dtype, groups, if half.is_some() { 2 * n } else { n }))?;
         }
         if let Some(dbias) = self.dbias.as_ref().map(Shaped::shape) {
             dbias.must_hold("dbias", DType::WIDE)?;

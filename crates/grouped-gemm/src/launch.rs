@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use bytemuck::Zeroable;
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::kernel::{ColumnSums, Summands, TensorMap};
-use fusewire_core::{Result, Shape};
+use fusewire_core::{Result, Shape, Shaped};
 
 use crate::bind::BoundGemm;
 use crate::config::{Config, Pass};
@@ -70,7 +70,7 @@ impl BoundGemm<'_> {
                         self.params.groups,
                     )?;
                 }
-                Choice::Cutlass | Choice::Nothing => {}
+                Choice::Cutlass | Choice::Nothing | Choice::Halves => {}
             }
             swiglu.map_or(Ok(()), |swiglu| swiglu.launch(&self.call))?;
             dbias.map_or(Ok(()), |dbias| dbias.launch(&self.call))
@@ -86,13 +86,13 @@ impl BoundGemm<'_> {
     /// The kernel that gives `dbias`, if that is wanted.
     fn column_sums(&mut self) -> Result<Option<ColumnSums>> {
         let Some(dbias) = self.dbias.take() else { return Ok(None) };
-        let (dy, groups) = (self.params.a, self.params.groups);
-        let summands = match self.product.storages[0] {
-            Storage::Listed => Summands::Listed(dy.list),
-            _ => Summands::Routed(dy.side.data, groups),
+        let ([(name, a), (_, b), _], groups) = (self.operands, self.params.groups);
+        let dy = if name == "dy" { a } else { b };
+        let summands = match dy.storage {
+            Storage::Listed => Summands::Listed(dy.record.list),
+            _ => Summands::Routed(dy.record.side.data, groups),
         };
-        let shape =
-            Shape::new(self.product.dtypes[0], groups.count as usize, self.params.out_features as usize);
+        let shape = Shape { dtype: self.product.dtypes[0], ..dbias.shape() };
         ColumnSums::new(&mut self.call, summands, shape, dbias, 0).map(Some)
     }
 }

@@ -33,6 +33,7 @@ mod cutlass;
 mod gemm;
 mod launch;
 mod operand;
+mod pair;
 mod plan;
 pub mod reference;
 mod swiglu;
@@ -45,7 +46,8 @@ pub use cutlass::instance::Instance as CutlassInstance;
 pub use cutlass::workspace::{cutlass_workspace, cutlass_workspace_len};
 pub use fusewire_core::types::*;
 pub use fusewire_core::{
-    Device, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling, StoredWeights, WeightFormat,
+    Activation, Clamp, Device, Direction, Grouping, LAYOUT_FORMAT, Layout, Nonlinearity, Part, Quantized,
+    Scaling, StoredWeights, WeightFormat,
 };
 pub use gemm::GroupedGemm;
 pub use operand::{Operand, Output};

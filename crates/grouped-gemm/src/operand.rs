@@ -264,6 +264,10 @@ impl<'a> Operand<'a> {
 }
 
 impl<'a> Output<'a, '_> {
+    pub(crate) fn as_tensor(&mut self) -> Option<&mut TensorMut<'a>> {
+        if let Self::Tensor(tensor) = self { Some(tensor) } else { None }
+    }
+
     pub(crate) fn bind(self, call: &mut Call<'a>, argument: &'static str, role: Role) -> Result<Bound> {
         match self {
             Self::Tensor(tensor) => Ok(Bound::buffer(call.write(argument, tensor)?, role)),
@@ -301,7 +305,7 @@ impl Bound {
     }
 
     /// The Hopper kernel copies whole chunks of 16 bytes, and takes the pitch in 32 bits.
-    fn gathered(source: Matrix, indices: u64) -> Self {
+    pub fn gathered(source: Matrix, indices: u64) -> Self {
         let Self { record, storage, flaw } = Self::new(Storage::Gathered, source, 0);
         let whole_chunks = source.cols.is_multiple_of(8) && source.pitch < 1 << 32;
         Self {
@@ -312,7 +316,7 @@ impl Bound {
     }
 
     /// Columnwise FP8 data of a matrix of `rows`, whose groups are ranges of columns.
-    fn transposed(data: Matrix, role: Role, rows: usize) -> Self {
+    pub fn transposed(data: Matrix, role: Role, rows: usize) -> Self {
         let Role::Weights(groups) = role else { return Self::new(Storage::Padded, data, 0) };
         let cols = rows / groups;
         Self::new(Storage::Stacked, Matrix { cols: cols as u32, ..data }, cols.next_multiple_of(TILE) as u64)

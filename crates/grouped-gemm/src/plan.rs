@@ -31,6 +31,8 @@ pub(crate) enum Choice {
     Hopper(Config, Epilogue),
     Portable(Config),
     Cutlass,
+    /// A product for each of a pair of weights, with a plan of its own.
+    Halves,
 }
 
 /// `Epilogue` in `hopper/tile.cuh`.
@@ -77,6 +79,8 @@ pub(crate) struct Request {
     pub accumulate: bool,
     /// If there is a SwiGLU, whether its units come in whole, aligned blocks.
     pub swiglu: Option<bool>,
+    /// If the weights are a pair, whether each has whole boxes of features, and no scales.
+    pub pair: Option<bool>,
 }
 
 impl Request {
@@ -94,11 +98,13 @@ impl Request {
             gelu: false,
             accumulate: false,
             swiglu: None,
+            pair: None,
         }
     }
 
     pub fn plan(&self) -> Plan {
         let (kernel, obstacle) = self.kernel();
+        let kernel = if self.must_halve(kernel) { Choice::Halves } else { kernel };
         let is_fused = matches!(kernel, Choice::Hopper(_, Epilogue::Swiglu));
         Plan { kernel, separate_swiglu: self.swiglu.is_some() && !is_fused, obstacle }
     }
@@ -118,6 +124,12 @@ impl Request {
         }
         let (epilogue, obstacle) = self.epilogue();
         (Choice::Hopper(config, epilogue), obstacle)
+    }
+
+    /// Only the Hopper kernel's TMA loader takes a pair, and only without scales.
+    fn must_halve(&self, kernel: Choice) -> bool {
+        let has_loader = matches!(kernel, Choice::Hopper(..)) && self.loads.is_none();
+        self.pair.is_some_and(|has_boxes| !(has_boxes && has_loader))
     }
 
     /// Beside the scales of every line of B, the highest tiles have room for their last stage or for a second
@@ -180,7 +192,7 @@ impl Plan {
     pub fn config(&self) -> Option<Config> {
         match self.kernel {
             Choice::Hopper(config, _) | Choice::Portable(config) => Some(config),
-            Choice::Nothing | Choice::Cutlass => None,
+            Choice::Nothing | Choice::Cutlass | Choice::Halves => None,
         }
     }
 
@@ -198,6 +210,7 @@ impl fmt::Display for Plan {
         match self.kernel {
             Choice::Nothing => write!(f, "no launch"),
             Choice::Cutlass => write!(f, "CUTLASS"),
+            Choice::Halves => write!(f, "a product for each half of the weights"),
             Choice::Portable(config) => write!(f, "{config}"),
             Choice::Hopper(config, Epilogue::DirectStore) => write!(f, "{config}; direct store"),
             Choice::Hopper(config, Epilogue::TmaStore) => write!(f, "{config}; TMA store"),

@@ -4,7 +4,7 @@
 //! gives in F32.
 
 pub use fusewire_core::reference::{dequantize, gather};
-use fusewire_core::{Activation, DType, HostTensor, Result, Shape, Shaped, ensure};
+use fusewire_core::{Activation, DType, HostTensor, Nonlinearity, Result, Shape, Shaped, ensure};
 
 use crate::{Pass, Swiglu};
 
@@ -99,11 +99,7 @@ impl Product {
 
 /// [`Swiglu::forward`]: the units that come of a rounded product.
 pub fn swiglu(saved: &HostTensor, row_scales: Option<&[f32]>) -> Result<HostTensor> {
-    let units = units_of(saved, row_scales)?;
-    Ok(HostTensor::from_fn(units, |row, col| {
-        let (silu, _) = Activation::Silu.evaluate(saved.get(row, col));
-        silu * saved.get(row, units.cols + col) * row_scales.map_or(1.0, |scales| scales[row])
-    }))
+    Units::new(Nonlinearity::SWIGLU).forward(saved, row_scales)
 }
 
 /// [`Swiglu::backward`]: given the units' gradient, that of `saved` and the parts of the row scales'.
@@ -112,29 +108,78 @@ pub fn swiglu_backward(
     dunits: &HostTensor,
     row_scales: Option<&[f32]>,
 ) -> Result<(HostTensor, HostTensor)> {
-    let units @ Shape { rows, cols, .. } = units_of(saved, row_scales)?;
-    dunits.shape().must_be("dunits", units)?;
-    let (silu, b) =
-        (|row, col| Activation::Silu.evaluate(saved.get(row, col)), |row, col| saved.get(row, cols + col));
-    let dsaved = HostTensor::from_fn(saved.shape(), |row, col| {
-        let ((value, slope), scale) = (silu(row, col % cols), row_scales.map_or(1.0, |scales| scales[row]));
-        dunits.get(row, col % cols) * scale * if col < cols { slope * b(row, col) } else { value }
-    });
-    let parts =
-        HostTensor::from_fn(Shape::new(DType::F32, rows, cols.div_ceil(Swiglu::BLOCK)), |row, part| {
-            let block = (part * Swiglu::BLOCK..cols).take(Swiglu::BLOCK);
-            block
-                .map(|col| f64::from(dunits.get(row, col) * b(row, col)) * f64::from(silu(row, col).0))
-                .sum::<f64>() as f32
-        });
-    Ok((dsaved, parts))
+    Units::new(Nonlinearity::SWIGLU).backward(saved, dunits, row_scales)
 }
 
-fn units_of(saved: &HostTensor, row_scales: Option<&[f32]>) -> Result<Shape> {
-    let units = crate::swiglu::units_of(saved.shape())?;
-    let len = row_scales.map_or(units.rows, <[f32]>::len);
-    ensure!(len >= units.rows, Shape, "row_scales", "has {len} elements, but needs {}", units.rows);
-    Ok(units)
+/// [`swiglu`] and [`swiglu_backward`] with the other options of a [`Swiglu`].
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Units {
+    nonlinearity: Nonlinearity,
+    interleaved: bool,
+}
+
+impl Units {
+    /// As [`Swiglu::nonlinearity`].
+    pub fn new(nonlinearity: impl Into<Nonlinearity>) -> Self {
+        Self { nonlinearity: nonlinearity.into(), interleaved: false }
+    }
+
+    /// As [`Swiglu::interleaved`].
+    pub fn interleaved(self, on: bool) -> Self {
+        Self { interleaved: on, ..self }
+    }
+
+    /// As [`swiglu`].
+    pub fn forward(self, saved: &HostTensor, row_scales: Option<&[f32]>) -> Result<HostTensor> {
+        Ok(HostTensor::from_fn(self.shape(saved, row_scales)?, |row, unit| {
+            let [(f, _), (g, _)] = self.factors(saved, row, unit);
+            f * g * row_scales.map_or(1.0, |scales| scales[row])
+        }))
+    }
+
+    /// As [`swiglu_backward`].
+    pub fn backward(
+        self,
+        saved: &HostTensor,
+        dunits: &HostTensor,
+        row_scales: Option<&[f32]>,
+    ) -> Result<(HostTensor, HostTensor)> {
+        let units @ Shape { rows, cols, .. } = self.shape(saved, row_scales)?;
+        dunits.shape().must_be("dunits", units)?;
+        let dsaved = HostTensor::from_fn(saved.shape(), |row, col| {
+            let (unit, input) = if self.interleaved { (col / 2, col % 2) } else { (col % cols, col / cols) };
+            let ([(f, df), (g, dg)], scale) =
+                (self.factors(saved, row, unit), row_scales.map_or(1.0, |scales| scales[row]));
+            dunits.get(row, unit) * scale * if input == 0 { df * g } else { f * dg }
+        });
+        let term = |row: usize, unit: usize| {
+            let [(f, _), (g, _)] = self.factors(saved, row, unit);
+            f64::from(dunits.get(row, unit) * g) * f64::from(f)
+        };
+        let parts =
+            HostTensor::from_fn(Shape::new(DType::F32, rows, cols.div_ceil(Swiglu::BLOCK)), |row, part| {
+                (part * Swiglu::BLOCK..cols).take(Swiglu::BLOCK).map(|unit| term(row, unit)).sum::<f64>()
+                    as f32
+            });
+        Ok((dsaved, parts))
+    }
+
+    /// A unit is `f(a) * g(b)`. Returns `f` and `g`, each as its value and its slope.
+    fn factors(self, saved: &HostTensor, row: usize, unit: usize) -> [(f32, f32); 2] {
+        let (a, b) =
+            if self.interleaved { (2 * unit, 2 * unit + 1) } else { (unit, saved.shape().cols / 2 + unit) };
+        let b = if self.nonlinearity.is_gated() { saved.get(row, b) } else { 1.0 };
+        let factors = self.nonlinearity.factors(saved.get(row, a).into(), b.into());
+        factors.map(|(value, slope)| (value as f32, slope as f32))
+    }
+
+    fn shape(self, saved: &HostTensor, row_scales: Option<&[f32]>) -> Result<Shape> {
+        let units = crate::swiglu::units_of(saved.shape(), self.nonlinearity, self.interleaved)?;
+        let len = row_scales.map_or(units.rows, <[f32]>::len);
+        ensure!(len >= units.rows, Shape, "row_scales", "has {len} elements, but needs {}", units.rows);
+        Ok(units)
+    }
 }
 
 /// The values of a matrix or of its transpose, row after row.

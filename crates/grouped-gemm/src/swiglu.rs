@@ -2,15 +2,18 @@
 
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::jit::Unit;
-use fusewire_core::kernel::{Block, Call, Coverage, Function, GroupsRecord, Kernel, Matrix, Program};
+use fusewire_core::kernel::{
+    Block, Call, ClampRecord, Coverage, Function, GroupsRecord, Kernel, Matrix, Program, activation_name,
+};
 use fusewire_core::{
-    Buffer, DType, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, ensure, mirror, variants,
+    Activation, Buffer, DType, Nonlinearity, Result, Shape, Shaped, Tensor, TensorMut, constants, embed,
+    ensure, mirror, variants,
 };
 
 use crate::Pass;
 use crate::variant::{self, Product};
 
-/// The gated unit `silu(a) * b` of an expert, for [`GroupedGemm::swiglu`](crate::GroupedGemm::swiglu).
+/// The gated unit `silu(a) * b` of an expert, or another [activation](Self::nonlinearity), for [`GroupedGemm::swiglu`](crate::GroupedGemm::swiglu).
 ///
 /// `a` and `b`, the gate and up projections, are the left and the right half of `saved`, which is BF16 or F16 like the output. The arithmetic is F32
 /// and starts from the product as rounded to that type.
@@ -20,6 +23,8 @@ pub struct Swiglu<'a> {
     saved: Saved<'a>,
     scales: Option<Buffer<'a, f32>>,
     scale_grads: Option<TensorMut<'a>>,
+    nonlinearity: Nonlinearity,
+    interleaved: bool,
 }
 
 #[derive(Debug)]
@@ -34,13 +39,34 @@ impl<'a> Swiglu<'a> {
 
     /// For the forward pass. The product goes to `saved` `[M, N]`, and the units to the output `[M, N / 2]`.
     pub fn forward(saved: TensorMut<'a>) -> Self {
-        Self { saved: Saved::Written(saved), scales: None, scale_grads: None }
+        Self::new(Saved::Written(saved))
     }
 
     /// For the dgrad of the next product, which gives the units' gradient `[M, K]`. That is not stored: the output
     /// `[M, 2K]` gets the gradient of `saved`.
     pub fn backward(saved: Tensor<'a>) -> Self {
-        Self { saved: Saved::Read(saved), scales: None, scale_grads: None }
+        Self::new(Saved::Read(saved))
+    }
+
+    fn new(saved: Saved<'a>) -> Self {
+        Self {
+            saved,
+            scales: None,
+            scale_grads: None,
+            nonlinearity: Nonlinearity::SWIGLU,
+            interleaved: false,
+        }
+    }
+
+    /// Another activation. A [plain](Nonlinearity::Plain) one has no `b`, so it has a unit for every column of `saved`.
+    /// Give it in both directions.
+    pub fn nonlinearity(self, nonlinearity: impl Into<Nonlinearity>) -> Self {
+        Self { nonlinearity: nonlinearity.into(), ..self }
+    }
+
+    /// Says that `a` and `b` take turns in the columns of `saved` and of its gradient, `a` first. Give it in both directions.
+    pub fn interleaved(self, on: bool) -> Self {
+        Self { interleaved: on, ..self }
     }
 
     /// Multiplies the units of row `m` by `scales[m]`, such as a router's gate. Give it in both directions.
@@ -61,7 +87,7 @@ impl<'a> Swiglu<'a> {
             Saved::Read(saved) => (saved.shape(), Pass::Dgrad),
         };
         ensure!(pass == own_pass, Value, "swiglu", "is given to {pass:?}, but belongs to {own_pass:?}");
-        let units = units_of(saved)?;
+        let units = units_of(saved, self.nonlinearity, self.interleaved)?;
         if let Some(parts) = &self.scale_grads {
             ensure!(pass == Pass::Dgrad, Value, "row_scale_grads", "belongs to Swiglu::backward");
             let wanted = Shape::new(DType::F32, units.rows, units.cols.div_ceil(Self::BLOCK));
@@ -71,24 +97,86 @@ impl<'a> Swiglu<'a> {
         out.must_be("out", wanted).map(|()| product)
     }
 
+    pub(crate) fn form(&self) -> Form {
+        let gate_up = match (self.nonlinearity.is_gated(), self.interleaved) {
+            (false, _) => GateUp::None,
+            (true, false) => GateUp::Halves,
+            (true, true) => GateUp::Interleaved,
+        };
+        Form { function: self.nonlinearity.function(), gate_up }
+    }
+
+    /// Where the forward pass's product goes.
+    pub(crate) fn product(&mut self) -> Option<&mut TensorMut<'a>> {
+        if let Saved::Written(saved) = &mut self.saved { Some(saved) } else { None }
+    }
+
     /// Returns its record, and where a product that is not fused goes.
     pub(crate) fn bind(self, call: &mut Call<'a>, out: Matrix) -> Result<(SwigluRecord, Matrix)> {
+        let (inputs, clamp) = (self.form().inputs(), self.nonlinearity.clamp_record());
         let (saved, product) = match self.saved {
             Saved::Written(saved) => call.write("saved", saved).map(|saved| (saved, saved))?,
-            Saved::Read(saved) => (call.read("saved", saved)?, Matrix { cols: out.cols / 2, ..out }),
+            Saved::Read(saved) => (call.read("saved", saved)?, Matrix { cols: out.cols / inputs, ..out }),
         };
         let scale_grads = self.scale_grads.map(|parts| call.write("row_scale_grads", parts)).transpose()?;
         let scales =
             self.scales.map_or(Ok(0), |all| call.read_buffer("row_scales", all, out.rows as usize))?;
-        Ok((SwigluRecord { saved, out, scale_grads: scale_grads.unwrap_or_default(), scales }, product))
+        Ok((
+            SwigluRecord { saved, out, scale_grads: scale_grads.unwrap_or_default(), scales, clamp },
+            product,
+        ))
     }
 }
 
 /// The shape of the units that come of `saved`.
-pub(crate) fn units_of(saved: Shape) -> Result<Shape> {
+pub(crate) fn units_of(saved: Shape, nonlinearity: Nonlinearity, interleaved: bool) -> Result<Shape> {
     saved.must_hold("saved", &[DType::BF16, DType::F16])?;
+    nonlinearity.check()?;
+    if !nonlinearity.is_gated() {
+        ensure!(!interleaved, Value, "interleaved", "is on, but {nonlinearity:?} has no gate");
+        return Ok(saved);
+    }
     ensure!(saved.cols.is_multiple_of(2), Shape, "saved", "is {saved}, but needs two equal halves");
     Ok(Shape { cols: saved.cols / 2, ..saved })
+}
+
+/// `GateUp` in `swiglu.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum GateUp {
+    None,
+    Halves,
+    Interleaved,
+}
+
+/// What a kernel's variant has of a [`Swiglu`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Form {
+    /// [`Nonlinearity::function`].
+    pub function: Option<Activation>,
+    pub gate_up: GateUp,
+}
+
+impl Form {
+    /// Kernels that apply no activation have this one too.
+    pub const SWIGLU: Self = Self { function: Some(Activation::Silu), gate_up: GateUp::Halves };
+
+    /// Those that stand for all others in the catalogue.
+    pub const SAMPLES: [Self; 2] = [
+        Self { function: None, gate_up: GateUp::Interleaved },
+        Self { function: Some(Activation::GeluErf), gate_up: GateUp::None },
+    ];
+
+    /// The columns of `saved` for each unit.
+    pub fn inputs(self) -> u32 {
+        if self.gate_up == GateUp::None { 1 } else { 2 }
+    }
+
+    pub fn constants(self) -> Vec<(&'static str, String)> {
+        constants!(
+            ACTIVATION = activation_name(self.function),
+            GATE_UP = format!("GateUp::{:?}", self.gate_up)
+        )
+    }
 }
 
 /// `Swiglu` in `swiglu.cuh`.
@@ -99,14 +187,15 @@ pub(crate) struct SwigluRecord {
     out: Matrix,
     scale_grads: Matrix,
     scales: u64,
+    clamp: ClampRecord,
 }
 
 impl SwigluRecord {
     /// Whether its units come in aligned runs of `units`.
-    pub fn has_runs_of(&self, units: usize) -> bool {
+    pub fn has_runs_of(&self, units: usize, form: Form) -> bool {
         self.saved.is_aligned(16)
             && self.out.is_aligned(16)
-            && (self.saved.cols as usize).is_multiple_of(2 * units)
+            && (self.saved.cols as usize).is_multiple_of(form.inputs() as usize * units)
     }
 }
 
@@ -117,7 +206,7 @@ struct Params {
     groups: GroupsRecord,
 }
 
-mirror!(SwigluRecord { saved, out, scale_grads, scales });
+mirror!(SwigluRecord { saved, out, scale_grads, scales, clamp });
 mirror!(Params { swiglu, groups });
 
 /// The kernel of its own, loaded and ready to follow a product.
@@ -128,8 +217,9 @@ impl SwigluPass {
         let variant::Params { swiglu, groups, .. } = *of_gemm;
         let config = Config {
             dtype: product.dtypes[2],
+            form: product.form,
             backward: product.pass == Pass::Dgrad,
-            aligned: swiglu.has_runs_of(8),
+            aligned: swiglu.has_runs_of(8, product.form),
         };
         Ok(Self(call.load(config)?, Params { swiglu, groups }))
     }
@@ -149,6 +239,7 @@ const THREADS: u32 = 256;
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Config {
     dtype: DType,
+    form: Form,
     backward: bool,
     aligned: bool,
 }
@@ -163,11 +254,12 @@ impl Kernel for Config {
     }
 
     fn constants(&self) -> Vec<(&'static str, String)> {
-        constants!(TYPE = self.dtype, BACKWARD = self.backward, ALIGNED = self.aligned)
+        let own = constants!(TYPE = self.dtype, BACKWARD = self.backward, ALIGNED = self.aligned);
+        [own, self.form.constants()].concat()
     }
 
     fn is_default(&self) -> bool {
-        self.dtype == DType::BF16
+        self.dtype == DType::BF16 && self.form == Form::SWIGLU
     }
 
     fn block(&self) -> Block {
@@ -177,5 +269,6 @@ impl Kernel for Config {
 
 pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
     let (dtypes, flags) = ([DType::F16, DType::BF16], [false, true]);
-    coverage.select(variants!(Config { dtype: &dtypes, backward: &flags, aligned: &flags }))
+    let forms = [&Form::SAMPLES[..], &[Form::SWIGLU]].concat();
+    coverage.select(variants!(Config { form: &forms, dtype: &dtypes, backward: &flags, aligned: &flags }))
 }

@@ -9,7 +9,7 @@ use fusewire_core::{DType, Device, constants, embed, mirror, variants};
 
 use crate::config::{BOX, Config, Pass, Problem};
 use crate::plan::{Choice, Epilogue, Request};
-use crate::swiglu::{self, SwigluRecord};
+use crate::swiglu::{self, Form, SwigluRecord};
 
 /// `Operand` in `operand.cuh`.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -32,6 +32,8 @@ pub(crate) struct Params {
     pub a_map: TensorMap,
     pub b_map: TensorMap,
     pub out_map: TensorMap,
+    pub second_b_map: TensorMap,
+    pub second_b_maps: u64,
     pub a: OperandRecord,
     pub b: OperandRecord,
     pub out: OperandRecord,
@@ -42,7 +44,7 @@ pub(crate) struct Params {
     pub out_features: u32,
     pub in_features: u32,
     pub raster_swizzle: u32,
-    pub unused: [u32; 29],
+    pub unused: [u32; 23],
 }
 
 mirror!(OperandRecord { side, slab, list, maps, list_stride, maps_stride, scaling, axis, stored });
@@ -50,6 +52,8 @@ mirror!(Params {
     a_map,
     b_map,
     out_map,
+    second_b_map,
+    second_b_maps,
     a,
     b,
     out,
@@ -87,6 +91,12 @@ pub(crate) struct Product {
     pub bias: Option<DType>,
     pub gelu: bool,
     pub accumulate: bool,
+    /// Whether B is weights whose major order is not the pass's own.
+    pub transposed: bool,
+    /// Whether B is two tensors.
+    pub b_paired: bool,
+    /// Of the SwiGLU.
+    pub form: Form,
 }
 
 impl Product {
@@ -104,6 +114,7 @@ impl Product {
             && self.b_scales.is_none()
             && !(wgrad && self.storages[0] == Storage::Gathered)
             && (self.bias, self.gelu, self.accumulate) == (None, false, false)
+            && (self.transposed, self.b_paired, self.form) == (false, false, Form::SWIGLU)
     }
 
     fn constants(&self) -> Vec<(&'static str, String)> {
@@ -121,6 +132,7 @@ impl Product {
             BIAS = self.bias.map_or("NoBias".into(), |dtype| dtype.to_string()),
             GELU = self.gelu,
             ACCUMULATE = self.accumulate,
+            TRANSPOSED = self.transposed,
         )
     }
 }
@@ -132,6 +144,7 @@ const HEADERS: &[File] = &[
     embed!("grouped-gemm" / "hopper/epilogue.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue_swiglu.cuh"),
     embed!("grouped-gemm" / "hopper/load_gather.cuh"),
+    embed!("grouped-gemm" / "hopper/load_pair.cuh"),
     embed!("grouped-gemm" / "hopper/load_scales.cuh"),
     embed!("grouped-gemm" / "hopper/load_tma.cuh"),
     embed!("grouped-gemm" / "hopper/mainloop.cuh"),
@@ -164,6 +177,8 @@ impl Hopper {
     /// `config` must have passed its check.
     pub fn new(product: Product, config: Config, epilogue: Epilogue, device: &Device) -> Self {
         let epilogue_stages = config.epilogue_stages(product.b_line_scales, device).unwrap_or(1);
+        let fuses = !matches!(epilogue, Epilogue::DirectStore | Epilogue::TmaStore);
+        let product = Product { form: if fuses { product.form } else { Form::SWIGLU }, ..product };
         // The band is a parameter and no constant.
         Self { product, config: Config { band: 0, ..config }, epilogue, epilogue_stages }
     }
@@ -185,9 +200,10 @@ impl Kernel for Hopper {
             BLOCK_M = config.tile_rows,
             STAGES = config.stages,
             EPILOGUE = format!("Epilogue::{epilogue:?}"),
-            EPILOGUE_STAGES = epilogue_stages
+            EPILOGUE_STAGES = epilogue_stages,
+            B_PAIRED = self.product.b_paired,
         );
-        [self.product.constants(), own].concat()
+        [self.product.constants(), own, self.product.form.constants()].concat()
     }
 
     fn is_default(&self) -> bool {
@@ -269,6 +285,9 @@ fn products() -> Vec<Product> {
             bias: &[Some(dtypes[2]), None],
             gelu: &flags,
             accumulate: &flags,
+            transposed: &[false],
+            b_paired: &[false],
+            form: &[Form::SWIGLU],
         }));
     }
     all.retain(|p| {
@@ -286,6 +305,23 @@ fn products() -> Vec<Product> {
         })
     });
     stored.chain(all.iter().copied()).collect()
+}
+
+/// A forward product and a dgrad for each way in which experts differ from plain SwiGLU. Those ways are independent of
+/// all other options, so they are not combined with them.
+fn of_other_experts(products: &[Product]) -> Vec<Product> {
+    let is_plain = |p: &&Product| {
+        p.is_default() && !p.is_fp8() && p.storages == [Storage::Packed, Storage::Stacked, Storage::Packed]
+    };
+    let [interleaved, ungated] = Form::SAMPLES;
+    let others = |&plain: &Product| {
+        [
+            Product { form: interleaved, transposed: true, ..plain },
+            Product { form: ungated, ..plain },
+            Product { b_paired: true, ..plain },
+        ]
+    };
+    products.iter().filter(is_plain).filter(|p| p.pass != Pass::Wgrad).flat_map(others).collect()
 }
 
 /// The variants of this crate's kernels that `arch` can have.
@@ -308,6 +344,10 @@ pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
         }
     }
     hopper.dedup();
+    let highest =
+        Config::choose(&Problem::new(Pass::Forward, DType::BF16, 1, 4096, 4096, 4096), &Device::H100);
+    let fused = |product| Hopper::new(product, highest, Epilogue::Swiglu, &Device::H100);
+    hopper.splice(..0, of_other_experts(&products).into_iter().map(fused));
     match arch {
         Arch::HOPPER => {
             [swiglu::catalogue(coverage), coverage.select(portable), coverage.select(hopper)].concat()

@@ -1,5 +1,7 @@
 //! `saved` and the workspace while a pass runs, and views of the activations in them.
 
+use std::ops::Range;
+
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::kernel::Call;
 use fusewire_core::{
@@ -51,6 +53,18 @@ impl<'a> Buffers<'a> {
 
     pub fn write(&self, activation: Activation) -> Result<TensorMut<'_>> {
         self.output(activation, None, 0, self.extents.shape(activation))
+    }
+
+    /// Some columns of an activation.
+    pub fn write_columns(&self, activation: Activation, cols: Range<usize>) -> Result<TensorMut<'_>> {
+        let (shape, (home, start)) = (self.extents.shape(activation), self.start(activation, None));
+        assert!(
+            home == Home::Workspace && cols.end <= shape.cols,
+            "the columns are those of a scratch tensor"
+        );
+        let first = start + shape.dtype.bytes(cols.start) as u64;
+        // SAFETY: as for any output, since the columns lie inside it.
+        unsafe { TensorMut::from_raw(first, Shape { cols: cols.len(), ..shape }, shape.cols) }
     }
 
     pub fn write_codes(

@@ -3,8 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::jit::Unit;
-use fusewire_core::kernel::{Block, Call, Coverage, Kernel, Matrix, Program};
-use fusewire_core::{DType, Result, Shaped, Tensor, TensorMut, constants, embed, mirror, variants};
+use fusewire_core::kernel::{Block, Call, Coverage, GroupsRecord, Kernel, Matrix, Program};
+use fusewire_core::{DType, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, mirror, variants};
 
 use crate::{Routing, checks};
 
@@ -16,7 +16,7 @@ pub fn dispatch(stream: &CudaStream, x: Tensor<'_>, routing: &Routing, out: Tens
     checks::dispatch(shape, out.shape(), routing.tokens(), routing.top_k())?;
     let matrices = [call.read("x", x)?, call.write("out", out)?];
     // SAFETY: the two have the routing's rows and the same columns.
-    unsafe { launch(call, routing, shape.dtype, matrices, Way::Dispatch) }
+    unsafe { launch(call, routing, shape.dtype, matrices, Way::Dispatch, None) }
 }
 
 /// Gives each token the sum of its rows, each times its gate.
@@ -28,12 +28,13 @@ pub struct Combine<'a> {
     routing: &'a Routing,
     y: Tensor<'a>,
     gated: bool,
+    bias: Option<Tensor<'a>>,
 }
 
 impl<'a> Combine<'a> {
     /// `y` is F32, F16 or BF16, with the rows of `routing`. The spare ones are not read.
     pub fn new(y: Tensor<'a>, routing: &'a Routing) -> Self {
-        Self { routing, y, gated: true }
+        Self { routing, y, gated: true, bias: None }
     }
 
     /// Whether the gates are applied, which is the default. Without them, this is the gradient of [`dispatch`].
@@ -41,15 +42,27 @@ impl<'a> Combine<'a> {
         Self { gated: on, ..self }
     }
 
+    /// Follows each row with its expert's row of `bias`, times its gate, whether or not the sum is [`gated`](Self::gated).
+    pub(crate) fn bias(self, bias: Option<Tensor<'a>>) -> Self {
+        Self { bias, ..self }
+    }
+
     /// Enqueues it. `out` has a row for each token, and the type and columns of `y`.
     pub fn run(self, stream: &CudaStream, out: TensorMut<'_>) -> Result<()> {
-        let (Self { routing, y, gated }, mut call) = (self, Call::new(stream)?);
+        let (Self { routing, y, gated, bias }, mut call) = (self, Call::new(stream)?);
         let wanted = checks::rows(y.shape(), routing.tokens(), routing.top_k())?;
         checks::shape("out", out.shape(), wanted, "like y, with a row for each token")?;
         let matrices = [call.write("out", out)?, call.read("y", y)?];
         // SAFETY: the two have the routing's rows and the same columns.
         unsafe {
-            launch(call, routing, y.shape().dtype, matrices, if gated { Way::GatedSum } else { Way::Sum })
+            launch(
+                call,
+                routing,
+                y.shape().dtype,
+                matrices,
+                if gated { Way::GatedSum } else { Way::Sum },
+                bias,
+            )
         }
     }
 }
@@ -69,7 +82,11 @@ unsafe fn launch<'a>(
     dtype: DType,
     [tokens, routed]: [Matrix; 2],
     way: Way,
+    bias: Option<Tensor<'a>>,
 ) -> Result<()> {
+    let bind_bias = |bias| ExpertBias::bind(&mut call, routing, bias, tokens.cols as usize);
+    let (bias_type, bias) =
+        (bias.map(|bias| bias.shape().dtype), bias.map(bind_bias).transpose()?.unwrap_or_default());
     let params = Params {
         tokens,
         routed,
@@ -81,12 +98,41 @@ unsafe fn launch<'a>(
         },
         top_k: routing.top_k() as u32,
         lines: tokens.cols.div_ceil(8),
+        bias,
     };
-    let aligned = tokens.is_aligned(16) && routed.is_aligned(16) && tokens.cols.is_multiple_of(8);
+    let aligned = [tokens, routed, bias.biases].iter().all(|matrix| matrix.is_aligned(16))
+        && tokens.cols.is_multiple_of(8);
     let blocks = (u64::from(tokens.rows) * u64::from(params.lines)).div_ceil(THREADS.into());
     // SAFETY: only the sort writes a routing's rows, and it keeps them inside `routed` or at -1.
     unsafe {
-        call.launch(call.load(Config { combines: way != Way::Dispatch, dtype, aligned })?, blocks, &params)
+        call.launch(
+            call.load(Config { combines: way != Way::Dispatch, dtype, bias: bias_type, aligned })?,
+            blocks,
+            &params,
+        )
+    }
+}
+
+/// `ExpertBias` in `choices.cu`.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct ExpertBias {
+    biases: Matrix,
+    experts: GroupsRecord,
+    row_gates: u64,
+}
+
+mirror!(ExpertBias { biases, experts, row_gates });
+
+impl ExpertBias {
+    fn bind<'a>(call: &mut Call<'a>, routing: &'a Routing, bias: Tensor<'a>, cols: usize) -> Result<Self> {
+        let (shape, rows) = (bias.shape(), routing.choice_rows().len());
+        shape.must_be("bias", Shape::new(shape.dtype, routing.groups().count(), cols))?;
+        Ok(Self {
+            biases: call.read("bias", bias)?,
+            experts: call.groups(routing.groups(), rows)?,
+            row_gates: call.read_buffer("routing", routing.row_gates().into(), rows)?,
+        })
     }
 }
 
@@ -99,14 +145,16 @@ struct Params {
     row_gates: u64,
     top_k: u32,
     lines: u32,
+    bias: ExpertBias,
 }
 
-mirror!(Params { tokens, routed, rows, row_gates, top_k, lines });
+mirror!(Params { tokens, routed, rows, row_gates, top_k, lines, bias });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Config {
     combines: bool,
     dtype: DType,
+    bias: Option<DType>,
     aligned: bool,
 }
 
@@ -119,11 +167,12 @@ impl Kernel for Config {
     }
 
     fn constants(&self) -> Vec<(&'static str, String)> {
-        constants!(COMBINE = self.combines, TYPE = self.dtype, ALIGNED = self.aligned)
+        let bias = self.bias.map_or("NoBias".into(), |dtype| dtype.to_string());
+        constants!(COMBINE = self.combines, TYPE = self.dtype, ALIGNED = self.aligned, BIAS = bias)
     }
 
     fn is_default(&self) -> bool {
-        self.dtype == DType::BF16
+        self.dtype == DType::BF16 && self.bias.is_none()
     }
 
     fn block(&self) -> Block {
@@ -132,9 +181,11 @@ impl Kernel for Config {
 }
 
 pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
-    coverage.select(variants!(Config {
+    let all = variants!(Config {
+        bias: &[Some(DType::F32), Some(DType::BF16), None],
         combines: &[false, true],
         dtype: DType::WIDE,
         aligned: &[false, true]
-    }))
+    });
+    coverage.select(all.into_iter().filter(|config| config.combines || config.bias.is_none()))
 }

@@ -1,8 +1,7 @@
 //! The one description of a layer's experts, which training, inference and the CPU reference all read.
 
 use fusewire_core::{
-    DType, Error, Grouping, HostTensor, Layout, Nonlinearity, Result, Rule, Shape, Shaped, StoredWeights,
-    Tensor, ensure,
+    DType, Error, HostTensor, Nonlinearity, Result, Rule, Shape, Shaped, StoredWeights, Tensor, ensure,
 };
 use fusewire_grouped_gemm::Operand;
 
@@ -39,9 +38,9 @@ pub struct Description<W, B> {
     pub(crate) down: W,
     pub(crate) up_bias: Option<B>,
     pub(crate) down_bias: Option<B>,
-    nonlinearity: Nonlinearity,
-    interleaved: bool,
-    transposed: bool,
+    pub(crate) nonlinearity: Nonlinearity,
+    pub(crate) interleaved: bool,
+    pub(crate) transposed: bool,
 }
 
 impl<W, B> Description<W, B> {
@@ -189,7 +188,7 @@ fn as_stack(name: &'static str, weights: &Operand<'_>, count: usize) -> Result<(
             Ok((stack.layout().shape(), Quantization::Fp8))
         }
         Operand::QuantizedList(list) => {
-            list.items().iter().try_for_each(|matrix| check_listed_codes(name, matrix.layout()))?;
+            list.items().iter().try_for_each(|matrix| fp8::check_listed(name, matrix.layout()))?;
             let shapes = list.items().iter().map(|matrix| matrix.layout().shape());
             Ok((stacked(name, shapes, count)?, Quantization::Fp8))
         }
@@ -228,11 +227,4 @@ pub(crate) fn stacked(
         ensure!(shape == first, Shape, name, "has {shape} for expert {index}, but {first} for the first");
     }
     Ok(Shape { rows: count * first.rows, ..first })
-}
-
-fn check_listed_codes(name: &'static str, layout: Layout) -> Result<()> {
-    let of_one = fp8::weights_layout(layout.shape(), 1)?;
-    let wanted = Layout::grouped(of_one.shape(), of_one.scaling(), Grouping::Whole)?;
-    ensure!(layout == wanted, Value, name, "lists {layout}, but must list {wanted}");
-    Ok(())
 }

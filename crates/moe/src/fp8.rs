@@ -11,12 +11,17 @@ pub fn weights_layout(shape: Shape, experts: usize) -> Result<Layout> {
 
 /// Enqueues the cast of a stack to its [`weights_layout`]. The forward pass reads the rowwise part of `out`, and the
 /// backward pass the columnwise part. An infinite weight does not saturate: no value of its block is finite.
+///
+/// A matrix for a list has that layout with no grouping.
 pub fn quantize_weights(
     stream: &CudaStream,
     weights: Tensor<'_>,
     out: Quantized<TensorMut<'_>>,
 ) -> Result<()> {
-    check_weights("out", out.layout(), out.layout().group_count())?;
+    match out.layout().grouping() {
+        Grouping::Whole => check_listed("out", out.layout())?,
+        _ => check_weights("out", out.layout(), out.layout().group_count())?,
+    }
     cast(weights).run(stream, out)
 }
 
@@ -34,5 +39,12 @@ pub(crate) fn cast(x: Tensor<'_>) -> Cast<'_> {
 pub(crate) fn check_weights(argument: &'static str, layout: Layout, experts: usize) -> Result<()> {
     let wanted = weights_layout(layout.shape(), experts)?;
     ensure!(layout == wanted, Value, argument, "is {layout}, but must be {wanted}");
+    Ok(())
+}
+
+/// Refuses any layout but that of one expert's weights in a list.
+pub(crate) fn check_listed(argument: &'static str, layout: Layout) -> Result<()> {
+    let wanted = Layout::new(Shape { dtype: DType::E4M3, ..layout.shape() }, Scaling::Block128x128)?;
+    ensure!(layout == wanted, Value, argument, "has {layout}, but must have {wanted}");
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The gates and their gradients, as kernels see them.
+//! Gates, biases and their gradients, as kernels see them.
 
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::jit::File;
@@ -8,17 +8,20 @@ use fusewire_core::{DType, embed, mirror};
 pub(crate) const HEADER: File = embed!("moe" / "gates.cuh");
 
 /// `Gates` in `gates.cuh`.
+pub(crate) type Gates = WideMatrix;
+
+/// `WideMatrix` in `gates.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Gates {
+pub(crate) struct WideMatrix {
     matrix: Matrix,
     dtype: u64,
 }
 
-mirror!(Gates { matrix, dtype });
+mirror!(WideMatrix { matrix, dtype });
 
-impl Gates {
-    /// `dtype` has passed [`checks::gates`](crate::checks::gates).
+impl WideMatrix {
+    /// `dtype` is F32, F16 or BF16.
     pub fn new(dtype: DType, matrix: Matrix) -> Self {
         let dtype = match dtype {
             DType::F32 => 0,

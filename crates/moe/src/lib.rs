@@ -1,4 +1,4 @@
-//! A mixture-of-experts layer with SwiGLU experts, forward and backward, in BF16, F16 or block-scaled FP8.
+//! A mixture-of-experts layer, forward and backward, in BF16, F16 or block-scaled FP8.
 //!
 //! | Operation | What it does |
 //! |---|---|
@@ -7,7 +7,7 @@
 //! | [`dispatch`] | Copies each token to the rows of its experts |
 //! | [`Combine`] | Adds up each token's rows, weighted by its gates |
 //! | [`Experts`] | Describes the experts: their weights, biases and activation |
-//! | [`Layer`] | Runs the experts: `y[t] = Σ gate · down(silu(a) · b)`, where `[a, b] = up(x[t])` |
+//! | [`Layer`] | Runs the experts: `y[t] = Σ gate · down(activation(up(x[t])))` |
 //! | [`Gradients`] | Says which gradients the backward pass computes |
 //! | [`quantize_weights`] | Prepares a weight stack for FP8 |
 //!
@@ -31,6 +31,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod bias_grads;
 mod buffers;
 mod checks;
 mod choices;
@@ -43,6 +44,7 @@ mod gates;
 mod gradients;
 mod layer;
 mod memory;
+mod products;
 pub mod reference;
 mod router;
 mod routing;
@@ -61,7 +63,7 @@ pub use fusewire_core::{
     StoredWeights, WeightFormat,
 };
 pub use fusewire_grouped_gemm::{GroupedGemm, Operand};
-pub use gradients::Gradients;
+pub use gradients::{Gradients, WeightsMut};
 pub use layer::Layer;
 pub use router::Router;
 pub use routing::{ExpertId, Routing};
@@ -70,6 +72,13 @@ pub use routing::{ExpertId, Routing};
 #[doc(hidden)]
 pub fn catalogue(coverage: Coverage) -> Vec<Unit> {
     let (route, gate_grads) = (coverage.select([routing::Route]), coverage.select([gate_grads::GateGrads]));
-    [route, gate_grads, choices::catalogue(coverage), codes::catalogue(coverage), router::catalogue(coverage)]
-        .concat()
+    [
+        route,
+        gate_grads,
+        choices::catalogue(coverage),
+        codes::catalogue(coverage),
+        bias_grads::catalogue(coverage),
+        router::catalogue(coverage),
+    ]
+    .concat()
 }

@@ -12,7 +12,7 @@ use fusewire_grouped_gemm::Swiglu;
 
 use self::Activation::*;
 use self::Step::*;
-use crate::{ExpertsConfig, Quantization, fp8};
+use crate::{ExpertsConfig, Quantization, bias_grads, fp8};
 
 const ALIGNMENT: usize = 256;
 
@@ -89,6 +89,9 @@ pub(crate) struct Extents {
     pub experts: usize,
     pub hidden: usize,
     pub inner: usize,
+    /// The columns of the first product.
+    pub width: usize,
+    pub down_bias: bool,
     /// Of everything that is not FP8.
     pub dtype: DType,
     pub fp8: bool,
@@ -96,18 +99,26 @@ pub(crate) struct Extents {
 
 impl Extents {
     pub fn new(config: &ExpertsConfig, rows: usize) -> Self {
-        let ExpertsConfig { count: experts, hidden, inner, dtype, quantization, .. } = *config;
-        Self { rows, experts, hidden, inner, dtype, fp8: quantization == Quantization::Fp8 }
+        let ExpertsConfig { count: experts, hidden, inner, dtype, quantization, down_bias, .. } = *config;
+        let (width, fp8) = (config.width(), quantization == Quantization::Fp8);
+        Self { rows, experts, hidden, inner, width, down_bias, dtype, fp8 }
     }
 
     pub fn shape(&self, activation: Activation) -> Shape {
         let (dtype, cols) = match activation {
             X | Y | Dy | Dx => (self.dtype, self.hidden),
-            Product | Dproduct => (self.dtype, 2 * self.inner),
+            Product | Dproduct => (self.dtype, self.width),
             Units => (self.dtype, self.inner),
-            DgateParts => (DType::F32, self.inner.div_ceil(Swiglu::BLOCK)),
+            DgateParts => (DType::F32, self.dgate_parts()[1].end),
         };
         Shape::new(dtype, self.rows, cols)
+    }
+
+    /// The columns of the gates' parts that come of the units, and of the down projection's bias.
+    pub fn dgate_parts(&self) -> [Range<usize>; 2] {
+        let of_units = self.inner.div_ceil(Swiglu::BLOCK);
+        let of_bias = if self.down_bias { self.hidden.div_ceil(bias_grads::STRIP) } else { 0 };
+        [0..of_units, of_units..of_units + of_bias]
     }
 
     pub fn layout(&self, activation: Activation) -> Result<Layout> {
@@ -225,7 +236,8 @@ mod tests {
     use super::*;
 
     fn memory([rows, experts, hidden, inner]: [usize; 4], fp8: bool, frozen: bool) -> Memory {
-        Sizes::new(&Extents { rows, experts, hidden, inner, dtype: DType::BF16, fp8 }).unwrap().place(frozen)
+        let plain = Extents::new(&ExpertsConfig::new(experts, hidden, inner, DType::BF16), rows);
+        Sizes::new(&Extents { fp8, ..plain }).unwrap().place(frozen)
     }
 
     proptest! {
@@ -250,7 +262,7 @@ mod tests {
         }
     }
 
-    /// The table of `docs/operations.md`.
+    /// The table of `docs/expert-layer.md`.
     #[test]
     fn qwen3s_layer_takes_what_the_manual_says() {
         let mib = |(fp8, frozen)| {

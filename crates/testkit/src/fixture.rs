@@ -1,4 +1,4 @@
-//! The outputs of other libraries, as `golden.py`, `autograd.py` and `routers.py` in `crates/bench/peers` wrote them.
+//! The outputs of other libraries, as the scripts in `crates/bench/peers` wrote them.
 
 use std::borrow::Cow;
 
@@ -28,6 +28,16 @@ impl Fixture {
     /// transformers' routers.
     pub fn routers() -> Self {
         Self(include_bytes!("../fixtures/transformers-routers.safetensors")[..].into())
+    }
+
+    /// Experts of every kind under PyTorch's autograd.
+    pub fn autograd_forms() -> Self {
+        Self(include_bytes!("../fixtures/pytorch-autograd-forms.safetensors")[..].into())
+    }
+
+    /// Whether it has a tensor of that name.
+    pub fn has(&self, name: &str) -> bool {
+        SafeTensors::deserialize(&self.0).unwrap().tensor(name).is_ok()
     }
 
     /// A tensor by name. A vector is one row, and plain bytes are E2M1 pairs.

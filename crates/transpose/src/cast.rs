@@ -185,17 +185,9 @@ impl<'a> Cast<'a> {
             gather: fused
                 .gather
                 .map_or(Ok(0), |rows| call.read_buffer("gather", rows, layout.shape().rows))?,
+            clamp: fused.nonlinearity.map(Nonlinearity::clamp_record).unwrap_or_default(),
             ..Params::zeroed()
         };
-        let clamp = fused.nonlinearity.map(Nonlinearity::clamp_record).unwrap_or_default();
-        let [gate_limit, limit, alpha, offset]: [f32; 4] = bytemuck::cast(clamp);
-        ensure!(
-            gate_limit == limit,
-            Value,
-            "clamp",
-            "comes after the activation, which a cast does not take"
-        );
-        (params.limit, params.alpha, params.offset) = (limit, alpha, offset);
         // Each half of a gated input must have whole lines of its own, and then it is as wide as the output or `dy`.
         config.aligned = params.x.has_whole_lines()
             && params.dy.has_whole_lines()

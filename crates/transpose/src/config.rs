@@ -3,7 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{
-    Block, Coverage, Kernel, Matrix, Program, QuantizedRecord, TILE_THREADS, Tiling, activation_name,
+    Block, ClampRecord, Coverage, Kernel, Matrix, Program, QuantizedRecord, TILE_THREADS, Tiling,
+    activation_name,
 };
 use fusewire_core::reference::ScaleRule;
 use fusewire_core::{Activation, DType, Scaling, constants, embed, mirror, variants};
@@ -26,10 +27,8 @@ pub(crate) struct Params {
     pub noop: u64,
     pub partial_sums: u64,
     pub rule: ScaleRule,
-    pub limit: f32,
-    pub alpha: f32,
-    pub offset: f32,
-    pub scale_is_amax: u32,
+    pub clamp: ClampRecord,
+    pub scale_is_amax: u64,
     pub gating: GatingRecord,
 }
 
@@ -46,9 +45,7 @@ mirror!(Params {
     noop,
     partial_sums,
     rule,
-    limit,
-    alpha,
-    offset,
+    clamp,
     scale_is_amax,
     gating,
 });

@@ -27,13 +27,15 @@ class TmaLoaderA {
   const u32 boxes;
 };
 
+// No other tile needs the B of a group that is one tile high.
+DEVICE CacheHint weights_hint(const WorkTile& tile) {
+  return tile.rows == tile.problem.m ? CacheHint::EvictFirst : CacheHint::EvictNormal;
+}
+
 class TmaLoaderB {
  public:
-  // No other tile needs the B of a group that is one tile high.
   DEVICE TmaLoaderB(const Params& p, const WorkTile& tile)
-      : tile(tile),
-        view(p.b, p.b_map, tile.problem),
-        hint(tile.rows == tile.problem.m ? CacheHint::EvictFirst : CacheHint::EvictNormal) {}
+      : tile(tile), view(p.b, p.b_map, tile.problem), hint(weights_hint(tile)) {}
 
   DEVICE u32 bytes() const { return sizeof(Stage::b); }
 

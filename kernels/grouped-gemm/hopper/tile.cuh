@@ -34,9 +34,9 @@ DEVICE Subtile subtile_of(u32 consumer, u32 index, u32 rows) {
 // The first of this warp's 16 lines on the M side of a subtile.
 DEVICE u32 warp_line() { return threadIdx.x % WARPGROUP / WARP * 16; }
 
-// The output column at a place in the tile. For SwiGLU the tile's halves come from the halves of the output.
+// The output column at a place in the tile. Where those of the output are gate and up, so are the tile's halves.
 DEVICE u32 column_of(const WorkTile& tile, u32 col) {
-  const bool paired = EPILOGUE == Epilogue::Swiglu && PASS == Pass::Forward;
+  const bool paired = EPILOGUE == Epilogue::Swiglu && PASS == Pass::Forward && GATE_UP == GateUp::Halves;
   return paired ? tile.col / 2 + col / BOX_ROWS * (tile.problem.n / 2) : tile.col + col;
 }
 

@@ -63,7 +63,16 @@ pub fn parse(name: &str, known: &[Unit]) -> Result<Unit> {
 /// The value that a constant has in a recording from before it was added.
 fn implied(path: &str, name: &str) -> Option<&'static str> {
     /// The end of a kernel's path, a constant, and that value.
-    const ADDED: &[(&str, &str, &str)] = &[("_gemm.cu", "B_SCALES", "NotStored")];
+    const ADDED: &[(&str, &str, &str)] = &[
+        ("_gemm.cu", "B_SCALES", "NotStored"),
+        ("_gemm.cu", "TRANSPOSED", "false"),
+        ("hopper_gemm.cu", "B_PAIRED", "false"),
+        ("hopper_gemm.cu", "ACTIVATION", "Silu"),
+        ("hopper_gemm.cu", "GATE_UP", "GateUp::Halves"),
+        ("swiglu.cu", "ACTIVATION", "Silu"),
+        ("swiglu.cu", "GATE_UP", "GateUp::Halves"),
+        ("choices.cu", "BIAS", "NoBias"),
+    ];
     ADDED
         .iter()
         .find(|&&(kernel, added, _)| path.ends_with(kernel) && added == name)

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use fusewire_moe::cudarc::driver::CudaSlice;
-use fusewire_moe::reference::Expert;
+use fusewire_moe::reference::{Expert, Wanted};
 use fusewire_moe::*;
 use fusewire_testkit::{allocated_bytes, compare, device_normal, device_normal_of, download_block};
 use rand::rngs::SmallRng;
@@ -20,9 +20,9 @@ pub struct Step {
     ids: CudaSlice<i32>,
     gates: CudaSlice<f32>,
     routing: Routing,
-    /// `up` and `down`.
-    weights: [DeviceTensor; 2],
-    /// The same in FP8, if that is what is multiplied.
+    config: ExpertsConfig,
+    parameters: Parameters<DeviceTensor>,
+    /// The weights in FP8, if that is what is multiplied.
     quantized: Option<[Quantized<DeviceTensor>; 2]>,
     /// Whether every step casts them again.
     casts_weights: bool,
@@ -31,7 +31,7 @@ pub struct Step {
     y: DeviceTensor,
     dx: DeviceTensor,
     dgates: CudaSlice<f32>,
-    dweights: [DeviceTensor; 2],
+    dparameters: Parameters<DeviceTensor>,
     saved: CudaSlice<u8>,
     workspace: CudaSlice<u8>,
 }
@@ -51,15 +51,83 @@ fn choices(sizes: &[usize], top_k: usize) -> Result<Vec<i32>> {
     Ok((0..dealt.len()).map(|pair| dealt[pair % top_k * tokens + order[pair / top_k]]).collect())
 }
 
-fn layer<'a>(
-    routing: &'a Routing,
-    [up, down]: &'a [DeviceTensor; 2],
-    quantized: &'a Option<[Quantized<DeviceTensor>; 2]>,
-) -> fusewire_moe::Result<Layer<'a>> {
-    match quantized {
-        Some([up, down]) => Layer::new(routing, up.view(), down.view()),
-        None => Layer::new(routing, up.view(), down.view()),
+/// Experts with biases have the rest of gpt-oss's form too.
+fn describe<W, B>([up, down]: [W; 2], biases: Option<[B; 2]>) -> Description<W, B> {
+    let plain = Description::new(up, down);
+    let Some([up_bias, down_bias]) = biases else { return plain };
+    let clamped = plain.nonlinearity(Nonlinearity::ClampedSwiglu(Clamp::new(7.0)));
+    clamped.interleaved(true).transposed(true).up_bias(up_bias).down_bias(down_bias)
+}
+
+/// The experts' weights and biases, or their gradients.
+struct Parameters<T> {
+    /// `up` and `down`.
+    weights: [T; 2],
+    biases: Option<[T; 2]>,
+}
+
+impl Parameters<DeviceTensor> {
+    fn random(stream: &Stream, config: &ExpertsConfig) -> Result<Self> {
+        let random = |shape: Shape| device_normal_of(stream, shape, 0.02);
+        let bias = |cols: usize| device_normal_of(stream, Shape::new(DType::BF16, config.count, cols), 0.5);
+        let biases = if config.up_bias { Some([bias(config.width())?, bias(config.hidden)?]) } else { None };
+        Ok(Self { weights: [random(config.up_shape())?, random(config.down_shape())?], biases })
     }
+
+    fn layer<'a>(
+        &'a self,
+        routing: &'a Routing,
+        quantized: &'a Option<[Quantized<DeviceTensor>; 2]>,
+    ) -> fusewire_moe::Result<Layer<'a>> {
+        let weights: [Operand<'_>; 2] = match quantized {
+            Some(codes) => codes.each_ref().map(|codes| codes.view().into()),
+            None => self.weights.each_ref().map(|stack| stack.view().into()),
+        };
+        let biases = self.biases.as_ref().map(|biases| biases.each_ref().map(View::view));
+        Layer::with_experts(routing, describe(weights, biases))
+    }
+
+    /// Some units of one expert. They make an expert of their own.
+    fn units_of(
+        &self,
+        stream: &Stream,
+        config: &ExpertsConfig,
+        expert: usize,
+        units: Range<usize>,
+    ) -> Result<Parameters<HostTensor>> {
+        let (ExpertsConfig { hidden, inner, .. }, [up, down]) = (*config, &self.weights);
+        let (of_hidden, units_from) =
+            (expert * hidden..(expert + 1) * hidden, |first: usize| first + units.start..first + units.end);
+        if let Some([up_bias, down_bias]) = &self.biases {
+            let (own, pairs) = (expert..expert + 1, 2 * units.start..2 * units.end);
+            let weights = [
+                download_block(stream, up, of_hidden, pairs.clone())?,
+                rows_of(stream, down, units_from(expert * inner))?,
+            ];
+            let biases =
+                [download_block(stream, up_bias, own.clone(), pairs)?, rows_of(stream, down_bias, own)?];
+            return Ok(Parameters { weights, biases: Some(biases) });
+        }
+        let half = |half: usize| rows_of(stream, up, units_from((2 * expert + half) * inner));
+        let both = [half(0)?.bytes(), half(1)?.bytes()].concat();
+        let up = HostTensor::from_bytes(Shape::new(DType::BF16, 2 * units.len(), hidden), both)?;
+        Ok(Parameters {
+            weights: [up, download_block(stream, down, of_hidden, units.clone())?],
+            biases: None,
+        })
+    }
+}
+
+impl Parameters<HostTensor> {
+    fn experts(&self) -> reference::Experts<'_> {
+        describe(self.weights.each_ref(), self.biases.as_ref().map(<[_; 2]>::each_ref))
+    }
+}
+
+/// Asks for the biases' gradients too, if there are any.
+fn with_biases<'a>(gradients: Gradients<'a>, dbiases: &'a mut Option<[DeviceTensor; 2]>) -> Gradients<'a> {
+    let Some([dup_bias, ddown_bias]) = dbiases else { return gradients };
+    gradients.dup_bias(dup_bias.view_mut()).ddown_bias(ddown_bias.view_mut())
 }
 
 impl Step {
@@ -72,17 +140,18 @@ impl Step {
         let gates: Vec<f32> =
             fusewire_testkit::normal(Shape::new(DType::BF16, tokens, top_k), 1).values().collect();
 
-        let stack =
-            |rows: usize, cols| device_normal_of(stream, Shape::new(DType::BF16, experts * rows, cols), 0.02);
-        let weights = [stack(2 * inner, hidden)?, stack(hidden, inner)?];
+        let mut config = ExpertsConfig::new(experts, hidden, inner, DType::BF16);
+        [config.transposed, config.up_bias, config.down_bias] = [workload.is_gpt_oss()?; 3];
+        let parameters = Parameters::random(stream, &config)?;
+        let [up, down] = &parameters.weights;
         let quantize = |stack: &DeviceTensor| -> Result<Quantized<DeviceTensor>> {
             let mut out = Quantized::zeros(stream, weights_layout(stack.shape(), experts)?, Direction::BOTH)?;
             quantize_weights(stream, stack.view(), out.view_mut())?;
             Ok(out)
         };
         let fp8 = workload.op.contains("_fp8");
-        let quantized = if fp8 { Some([quantize(&weights[0])?, quantize(&weights[1])?]) } else { None };
-        let layer = layer(&routing, &weights, &quantized)?;
+        let quantized = if fp8 { Some([quantize(up)?, quantize(down)?]) } else { None };
+        let layer = parameters.layer(&routing, &quantized)?;
         let of_tokens = || device_normal(stream, tokens, hidden);
         Ok(Self {
             ids: stream.clone_htod(&ids)?,
@@ -92,14 +161,12 @@ impl Step {
             y: of_tokens()?,
             dx: of_tokens()?,
             dgates: stream.alloc_zeros(ids.len())?,
-            dweights: [
-                device_normal(stream, experts * 2 * inner, hidden)?,
-                device_normal(stream, experts * hidden, inner)?,
-            ],
+            dparameters: Parameters::random(stream, &config)?,
             saved: layer.saved(stream)?,
             workspace: layer.workspace(stream)?,
             routing,
-            weights,
+            config,
+            parameters,
             quantized,
             casts_weights: workload.op.ends_with("_cast"),
         })
@@ -108,24 +175,31 @@ impl Step {
     /// Takes the step once with the gradient of `up` deferred: it is allocated only after the activations are
     /// freed. Returns the most that the process held meanwhile.
     pub fn launch_leanly(&mut self, stream: &Stream) -> Result<usize> {
-        let [dup, ddown] = &mut self.dweights;
+        let Parameters { weights: [dup, ddown], biases: dbiases } = &mut self.dparameters;
         let nothing = || DeviceTensor::zeros(stream, Shape::new(DType::BF16, 0, 0));
         let dup_shape = replace(dup, nothing()?).shape();
         let (mut saved, mut workspace) =
             (replace(&mut self.saved, stream.null()?), replace(&mut self.workspace, stream.null()?));
 
         self.routing.update(stream, &self.ids, &self.gates)?;
-        let layer = layer(&self.routing, &self.weights, &self.quantized)?;
+        let layer = self.parameters.layer(&self.routing, &self.quantized)?;
         layer.forward(stream, self.x.view(), self.y.view_mut(), &mut saved, &mut workspace)?;
         let mut dproduct =
-            DeviceTensor::zeros(stream, Shape::new(DType::BF16, self.ids.len(), 2 * ddown.shape().cols))?;
+            DeviceTensor::zeros(stream, Shape::new(DType::BF16, self.ids.len(), self.config.width()))?;
         let gradients = Gradients::deferring_up(
             self.dx.view_mut(),
             &mut self.dgates,
             dproduct.view_mut(),
             ddown.view_mut(),
         );
-        layer.backward(stream, self.x.view(), self.dy.view(), gradients, &saved, &mut workspace)?;
+        layer.backward(
+            stream,
+            self.x.view(),
+            self.dy.view(),
+            with_biases(gradients, dbiases),
+            &saved,
+            &mut workspace,
+        )?;
         let first_peak = allocated_bytes(stream)?;
 
         drop((saved, workspace));
@@ -134,28 +208,9 @@ impl Step {
         Ok(first_peak.max(allocated_bytes(stream)?))
     }
 
-    /// Some units of one expert, in weights or their gradients. They make an expert of their own.
-    fn units_of(
-        &self,
-        stream: &Stream,
-        [up, down]: &[DeviceTensor; 2],
-        expert: usize,
-        units: Range<usize>,
-    ) -> Result<[HostTensor; 2]> {
-        let (hidden, inner) = (up.shape().cols, down.shape().cols);
-        let half = |half: usize| {
-            let first = (2 * expert + half) * inner;
-            rows_of(stream, up, first + units.start..first + units.end)
-        };
-        let both = [half(0)?.bytes(), half(1)?.bytes()].concat();
-        let up = HostTensor::from_bytes(Shape::new(DType::BF16, 2 * units.len(), hidden), both)?;
-        Ok([up, download_block(stream, down, expert * hidden..(expert + 1) * hidden, units)?])
-    }
-
     /// Checks `y`, `dx` and `dgates` for a few tokens.
     fn check_tokens(&self, stream: &Stream, ids: &[i32], gates: &[f32], bound: f64) -> Result<()> {
-        let (top_k, [hidden, inner]) =
-            (self.routing.top_k(), self.weights.each_ref().map(|stack| stack.shape().cols));
+        let (top_k, ExpertsConfig { hidden, inner, .. }) = (self.routing.top_k(), self.config);
         let values = |tensor: &DeviceTensor, token: usize| -> Result<Vec<f64>> {
             Ok(rows_of(stream, tensor, token..token + 1)?.values().map(f64::from).collect())
         };
@@ -163,8 +218,8 @@ impl Step {
         for token in sample(self.routing.tokens(), 2) {
             let (x, dy) = (values(&self.x, token)?, values(&self.dy, token)?);
             let choice = |pair: usize| -> Result<[Vec<f64>; 2]> {
-                let [up, down] = self.units_of(stream, &self.weights, ids[pair] as usize, 0..inner)?;
-                let expert = Expert::new(&up, &down)?;
+                let own = self.parameters.units_of(stream, &self.config, ids[pair] as usize, 0..inner)?;
+                let expert = Expert::of(&own.experts())?;
                 let (y, gradients) =
                     (expert.forward(&x, 1.0)?, expert.backward(&x, gates[pair].into(), &dy)?);
                 // The gate's gradient is y · dy, whose terms cancel: its error goes with their size.
@@ -194,17 +249,24 @@ impl Step {
 
     /// Checks the weights' gradients for the last units of a few experts.
     fn check_weights(&self, stream: &Stream, ids: &[i32], gates: &[f32], bound: f64) -> Result<()> {
-        let (x, dy, inner) =
-            (self.x.download(stream)?, self.dy.download(stream)?, self.weights[1].shape().cols);
+        let (x, dy, inner) = (self.x.download(stream)?, self.dy.download(stream)?, self.config.inner);
         sample(self.routing.groups().count(), 4).into_par_iter().try_for_each(|expert| {
             let units = inner.saturating_sub(16)..inner;
             let own: Vec<i32> = ids.iter().map(|&id| if id as usize == expert { 0 } else { -1 }).collect();
             let routing = reference::Routing::new(&own, gates, self.routing.top_k(), 1)?;
-            let [up, down] = self.units_of(stream, &self.weights, expert, units.clone())?;
-            let wanted = reference::Step::new(&routing, &up, &down, &x, &dy)?;
-            let [dup, ddown] = self.units_of(stream, &self.dweights, expert, units)?;
-            judged(compare::rows_within(&dup, &wanted.dup, bound).map(drop), ("dup", expert))?;
-            judged(compare::rows_within(&ddown, &wanted.ddown, bound).map(drop), ("ddown", expert))
+            let own = self.parameters.units_of(stream, &self.config, expert, units.clone())?;
+            let wanted = reference::Step::with_experts(&routing, &own.experts(), &x, &dy, Wanted::ALL)?;
+            let Parameters { weights, biases } =
+                self.dparameters.units_of(stream, &self.config, expert, units)?;
+            let wanted = [
+                ("dup", wanted.dup),
+                ("ddown", wanted.ddown),
+                ("dup_bias", wanted.dup_bias),
+                ("ddown_bias", wanted.ddown_bias),
+            ];
+            weights.iter().chain(biases.iter().flatten()).zip(wanted).try_for_each(|(got, (name, wanted))| {
+                judged(compare::rows_within(got, &wanted, bound).map(drop), (name, expert))
+            })
         })
     }
 }
@@ -212,16 +274,17 @@ impl Step {
 impl Job for Step {
     fn launch(&mut self, stream: &Stream) -> fusewire_moe::Result<()> {
         if self.casts_weights {
-            for (stack, codes) in self.weights.iter().zip(self.quantized.iter_mut().flatten()) {
+            for (stack, codes) in self.parameters.weights.iter().zip(self.quantized.iter_mut().flatten()) {
                 quantize_weights(stream, stack.view(), codes.view_mut())?;
             }
         }
         self.routing.update(stream, &self.ids, &self.gates)?;
-        let (layer, [dup, ddown]) =
-            (layer(&self.routing, &self.weights, &self.quantized)?, &mut self.dweights);
+        let layer = self.parameters.layer(&self.routing, &self.quantized)?;
+        let Parameters { weights: [dup, ddown], biases: dbiases } = &mut self.dparameters;
         layer.forward(stream, self.x.view(), self.y.view_mut(), &mut self.saved, &mut self.workspace)?;
         let gradients =
             Gradients::new(self.dx.view_mut(), &mut self.dgates, dup.view_mut(), ddown.view_mut());
+        let gradients = with_biases(gradients, dbiases);
         layer.backward(stream, self.x.view(), self.dy.view(), gradients, &self.saved, &mut self.workspace)
     }
 

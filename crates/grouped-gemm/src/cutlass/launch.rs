@@ -99,6 +99,9 @@ fn entry(product: Product, a_name: &'static str, arch: Arch) -> Result<&'static 
         storages: _,
         b_line_scales: _,
         b_scales: _,
+        transposed,
+        b_paired: _,
+        form: _,
     } = product;
     ensure!(!product.is_fp8(), DType, a_name, "holds {input}, but CUTLASS takes BF16 or F16");
     ensure!(
@@ -109,6 +112,7 @@ fn entry(product: Product, a_name: &'static str, arch: Arch) -> Result<&'static 
     );
     ensure!(bias.is_none(), Value, "bias", "is given, but CUTLASS adds none");
     ensure!(!gelu, Value, "gelu", "is given, but CUTLASS has none");
+    ensure!(!transposed, Value, "transposed", "is on, but CUTLASS takes that only in Wgrad");
 
     let linked =
         linked::for_arch(arch)?.find(|linked| (linked.pass, linked.dtypes) == (pass, [input, output]));

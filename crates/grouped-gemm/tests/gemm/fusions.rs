@@ -91,8 +91,18 @@ mod gpu {
         // 192 units fuse, and leave a block of the last cluster idle. The others take the separate kernel.
         let fused = configs().into_iter().map(|config| (config, 192, Placement::Strided));
         let others = [(configs()[2], 72, Placement::Dense), (configs()[2], 67, Placement::Shifted)];
-        fused.chain(others).collect::<Vec<_>>().into_par_iter().for_each(
-            |case @ (config, units, placement)| {
+        let of_swiglu = fused.chain(others).map(|shape| (shape, Nonlinearity::SWIGLU, false));
+        let clamped = Nonlinearity::ClampedSwiglu(Clamp::new(5.0).after_activation(true));
+        let of_other_forms =
+            [(configs()[2], 192, Placement::Strided), (configs()[2], 331, Placement::Shifted)]
+                .into_iter()
+                .flat_map(|shape| [(shape, clamped, true), (shape, Activation::GeluErf.into(), false)]);
+        of_swiglu.chain(of_other_forms).collect::<Vec<_>>().into_par_iter().for_each(
+            |case @ ((config, units, placement), nonlinearity, interleaved)| {
+                let (width, on_cpu) = (
+                    if nonlinearity.is_gated() { 2 * units } else { units },
+                    reference::Units::new(nonlinearity).interleaved(interleaved),
+                );
                 let (stream, depth, name) = (gpu(), 64, format!("{case:?}"));
                 let groups = Groups::from_sizes(&stream, SIZES).unwrap();
                 let scales: Vec<f32> = normal(Shape::new(DType::F32, 1, ROWS), 1).values().collect();
@@ -114,49 +124,95 @@ mod gpu {
                 // The depth is one step, so the product has the same bits whichever tile has it.
                 let (x, up) = (
                     random(&stream, ROWS, depth, placement),
-                    random(&stream, SIZES.len() * 2 * units, depth, placement),
+                    random(&stream, SIZES.len() * width, depth, placement),
                 );
                 let (bias, mut saved) =
-                    (random(&stream, SIZES.len(), 2 * units, placement), output(DType::BF16, 2 * units));
+                    (random(&stream, SIZES.len(), width, placement), output(DType::BF16, width));
                 let forward = || GroupedGemm::forward(x.view(), up.view()).bias(bias.view());
-                let planned =
-                    forward().swiglu(Swiglu::forward(saved.view_mut())).groups(&groups).config(config);
+                let planned = forward()
+                    .swiglu(
+                        Swiglu::forward(saved.view_mut()).nonlinearity(nonlinearity).interleaved(interleaved),
+                    )
+                    .groups(&groups)
+                    .config(config);
                 let plan = planned.plan(&stream, output(DType::BF16, units).view_mut()).unwrap().to_string();
                 let fuses = config.backend == Backend::Hopper && units == 192;
                 assert!(
                     plan.contains(if fuses { "SwiGLU in the epilogue" } else { "second kernel" }),
                     "{plan}"
                 );
-                let got =
-                    run(forward().swiglu(Swiglu::forward(saved.view_mut()).row_scales(&row_scales)), units);
-                compare::identical(&saved.download(), &run(forward(), 2 * units))
+                let got = run(
+                    forward().swiglu(
+                        Swiglu::forward(saved.view_mut())
+                            .nonlinearity(nonlinearity)
+                            .interleaved(interleaved)
+                            .row_scales(&row_scales),
+                    ),
+                    units,
+                );
+                compare::identical(&saved.download(), &run(forward(), width))
                     .in_case(format!("saved of {name}"));
                 let product = used(&saved.download());
-                compare::close(&used(&got), &reference::swiglu(&product, Some(&scales)).unwrap(), 0.01)
+                compare::close(&used(&got), &on_cpu.forward(&product, Some(&scales)).unwrap(), 0.01)
                     .in_case(&name);
 
                 let (down, mut parts) = (
                     random(&stream, SIZES.len() * depth, units, placement),
                     output(DType::F32, units.div_ceil(Swiglu::BLOCK)),
                 );
+                let backward =
+                    || Swiglu::backward(saved.view()).nonlinearity(nonlinearity).interleaved(interleaved);
                 let dgrad = || GroupedGemm::dgrad(x.view(), down.view());
-                let swiglu =
-                    Swiglu::backward(saved.view()).row_scales(&row_scales).row_scale_grads(parts.view_mut());
-                let (got, dunits) = (run(dgrad().swiglu(swiglu), 2 * units), used(&run(dgrad(), units)));
-                let (wanted, wanted_parts) =
-                    reference::swiglu_backward(&product, &dunits, Some(&scales)).unwrap();
+                let swiglu = backward().row_scales(&row_scales).row_scale_grads(parts.view_mut());
+                let (got, dunits) = (run(dgrad().swiglu(swiglu), width), used(&run(dgrad(), units)));
+                let (wanted, wanted_parts) = on_cpu.backward(&product, &dunits, Some(&scales)).unwrap();
                 compare::close(&used(&got), &wanted, 0.01).in_case(format!("gradient of {name}"));
                 let wanted_parts: Vec<f64> = wanted_parts.values().map(f64::from).collect();
                 compare::rows_within(&used(&parts.download()), &wanted_parts, 1e-5)
                     .map(drop)
                     .in_case(format!("parts of {name}"));
 
-                let unscaled = run(dgrad().swiglu(Swiglu::backward(saved.view())), 2 * units);
-                let (wanted, _) = reference::swiglu_backward(&product, &dunits, None).unwrap();
+                let unscaled = run(dgrad().swiglu(backward()), width);
+                let (wanted, _) = on_cpu.backward(&product, &dunits, None).unwrap();
                 compare::close(&used(&unscaled), &wanted, 0.01)
                     .in_case(format!("unscaled gradient of {name}"));
             },
         );
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn transposed_weights_give_the_bits_of_a_transposed_copy() {
+        // Every depth is one step, so the order of a sum does not depend on its tile.
+        let (sizes, n, k) = ([1, 16, 0, 9], 56, 40);
+        [configs()[2], Config::PORTABLE].into_par_iter().for_each(|config| {
+            let (stream, place) = (gpu(), Placement::Strided);
+            let groups = Groups::from_sizes(&stream, &sizes).unwrap();
+            let [x, dy, w] =
+                [(26, k), (26, n), (4 * n, k)].map(|(rows, cols)| random(&stream, rows, cols, place));
+            let turn = |stack: &HostTensor| {
+                HostTensor::from_fn(Shape::new(DType::BF16, 4 * k, n), |row, col| {
+                    stack.get(row / k * n + col, row % k)
+                })
+            };
+            let turned = Guarded::new(&stream, &turn(&w.download()), place);
+            let run = |gemm: GroupedGemm, rows, cols| {
+                let mut out = Guarded::poisoned(&stream, Shape::new(DType::BF16, rows, cols), place);
+                gemm.groups(&groups).config(config).run(&stream, out.view_mut()).unwrap();
+                out.download()
+            };
+            let got = run(GroupedGemm::forward(x.view(), turned.view()).transposed(true), 26, n);
+            compare::identical(&got, &run(GroupedGemm::forward(x.view(), w.view()), 26, n)).in_case(config);
+            let got = run(GroupedGemm::dgrad(dy.view(), turned.view()).transposed(true), 26, k);
+            compare::identical(&got, &run(GroupedGemm::dgrad(dy.view(), w.view()), 26, k)).in_case(config);
+
+            let [mut dbias, mut wanted] =
+                [(); 2].map(|()| Guarded::poisoned(&stream, Shape::new(DType::F32, 4, n), place));
+            let wgrad = || GroupedGemm::wgrad(dy.view(), x.view());
+            let got = run(wgrad().transposed(true).dbias(dbias.view_mut()), 4 * k, n);
+            compare::identical(&got, &turn(&run(wgrad().dbias(wanted.view_mut()), 4 * n, k))).in_case(config);
+            compare::identical(&dbias.download(), &wanted.download()).in_case(config);
+        });
     }
 
     #[test]

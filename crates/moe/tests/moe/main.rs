@@ -2,6 +2,8 @@
 
 mod accuracy;
 mod autograd;
+mod form;
+mod forms;
 mod gpu;
 mod gradients;
 mod overflow;

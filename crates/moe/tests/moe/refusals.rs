@@ -118,6 +118,20 @@ mod gpu {
 
     #[test]
     #[ignore = "needs a GPU"]
+    fn of_lists() {
+        let setup @ Setup { stream, routing } = &Setup::new();
+        let ([up, _], right, wrong) = (setup.weights(), setup.bf16(HIDDEN, INNER), setup.bf16(HIDDEN, 8));
+        for (matrices, message) in [
+            (vec![&right], "down is a list of 1, but there are 2 experts"),
+            (vec![&right, &wrong], "down has BF16 [16, 8] for expert 1, but BF16 [16, 32] for the first"),
+        ] {
+            let down = List::new(stream, matrices.into_iter().map(View::view)).unwrap();
+            refuses(stream, || Layer::new(routing, up.view(), &down), Rule::Shape, message);
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
     fn of_the_forward_pass() {
         let setup @ Setup { stream, routing } = &Setup::new();
         let ([up, down], x, mut y) =
@@ -171,5 +185,9 @@ mod gpu {
         check(Gradients::none().dproduct(wrong.view_mut()).dup(dup.view_mut()), Rule::Shape, &message);
         let message = is_wrong("dup", "[128, 16]: like up, in the tokens' type or F32");
         check(Gradients::none().dup(wrong.view_mut()), Rule::Shape, &message);
+        let is_missing = |name: &str| format!("d{name} is asked for, but the experts have no {name}");
+        check(Gradients::none().dgate_proj(dup.view_mut()), Rule::Value, &is_missing("gate_proj"));
+        check(Gradients::none().dup_bias(wrong.view_mut()), Rule::Value, &is_missing("up_bias"));
+        check(Gradients::none().ddown_bias(wrong.view_mut()), Rule::Value, &is_missing("down_bias"));
     }
 }
