@@ -157,6 +157,29 @@ template <u32 MULTICAST> DEVICE void tma_load(Box& box, const TensorMap& map, Co
   }
 }
 
+// The address of the same place in the shared memory of block `rank` of the cluster.
+DEVICE u32 twin_address(const void* own, u32 rank) {
+  u32 twin;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(shared_address(own)), "r"(rank));
+  return twin;
+}
+
+// Starts copying `count` boxes to the same place in block `rank`, where they count towards the twin of `barrier`.
+DEVICE void copy_to_twin(const Box* first, u32 count, u32 rank, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   twin_address(first, rank)),
+               "r"(shared_address(first)), "r"(count * u32(sizeof(Box))), "r"(twin_address(&barrier, rank))
+               : "memory");
+}
+
+// Starts storing a word in the same way.
+DEVICE void store_to_twin(const u32& place, u32 word, u32 rank, Barrier& barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                   twin_address(&place, rank)),
+               "r"(word), "r"(twin_address(&barrier, rank))
+               : "memory");
+}
+
 // Shows this thread's ordinary writes to shared memory to TMA and wgmma, ahead of a sync.
 DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -20,8 +20,9 @@
 
 // The policies that the constants choose.
 using Scheduler = TileScheduler<Either<BLOCK_M == BOX_ROWS, RoundRobin, LeastLoaded>>;
-using WeightsLoader = Either<B_PAIRED, PairLoaderB, TmaLoaderB>;
-using Producer = TmaProducer<Either<A::GATHERED, NoLoader, TmaLoaderA>, Either<B::GATHERED, NoLoader, WeightsLoader>>;
+using LoaderA = Either<RELAYS, RelayLoaderA, Either<A::GATHERED, NoLoader, TmaLoaderA>>;
+using LoaderB = Either<B::GATHERED, NoLoader, Either<B_PAIRED, PairLoaderB, TmaLoaderB>>;
+using Producer = TmaProducer<LoaderA, LoaderB>;
 using SecondProducer = Either<PROMOTES, ScaleProducer, GatherProducer>;
 using Promotion = Either<SWAP_AB, SwappedPromotion, Either<OUTER_SCALES, OuterProductPromotion, RowPromotion>>;
 using Mainloop = Either<PROMOTES, MainloopFp8<Promotion>, Mainloop16>;

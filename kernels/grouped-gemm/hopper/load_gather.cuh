@@ -1,9 +1,49 @@
 // The two warps that load tokens by index, which Hopper's TMA cannot do. Eight
 // lanes copy one row of a box, and the warps take turns at four rows. Their own instructions are what
 // limits them, so a row must be whole chunks of 16 bytes.
+//
+// L2 cannot feed every block a whole A, and these copies have no multicast. So each block of a cluster gathers half of
+// A's boxes, and its TMA warp relays them to the other.
 #pragma once
 #include "common/memory.cuh"
 #include "grouped-gemm/hopper/shared_storage.cuh"
+
+constexpr u32 A_BOXES = BLOCK_M / BOX_ROWS, B_BOXES = BLOCK_N / BOX_ROWS;
+
+// The boxes of a tile's A that one block gathers.
+struct GatherShare {
+  static constexpr u32 MOST = ceil_div(A_BOXES, CLUSTER);
+  u32 first, boxes;
+
+  DEVICE GatherShare(const WorkTile& tile, u32 rank) {
+    const u32 all = ceil_div(tile.rows, BOX_ROWS), each = ceil_div(all, CLUSTER);
+    first = CLUSTER > 1 ? rank * each : 0;
+    boxes = min(all - first, each);
+  }
+};
+
+// The TMA warp's loader for a gathered A that the cluster shares.
+class RelayLoaderA {
+ public:
+  DEVICE RelayLoaderA(const Params&, const WorkTile& tile)
+      : own(tile, cluster_rank()), received(GatherShare(tile, cluster_rank() ^ 1).boxes) {}
+
+  DEVICE u32 bytes() const { return received * sizeof(Box); }
+  DEVICE void load(Stage&, u32, Barrier&) const {}
+
+  // Waits for this block's boxes, and hands them to the consumers of both blocks.
+  DEVICE void relay(SharedStorage& shared, PipelineState<STAGES> state) const {
+    shared.gathered[state.index].wait(state.phase);
+    fence_async_shared();
+    Barrier& full = shared.stage_pipeline.full[state.index];
+    if (own.boxes) copy_to_twin(shared.stages[state.index].a + own.first, own.boxes, cluster_rank() ^ 1, full);
+    full.arrive();
+  }
+
+ private:
+  const GatherShare own;
+  const u32 received;
+};
 
 // This warp's 32 of 64 tokens: where each lies in the source, one in each lane.
 class TokenIndices {
@@ -15,8 +55,9 @@ class TokenIndices {
     if (wanted) index = operand.index(problem.start + token);
   }
 
-  // Waits for them, and starts copying their columns from `col` on into COUNT boxes.
-  template <u32 COUNT> DEVICE void copy(const Params& p, const Operand& operand, Box* boxes, u32 col) const {
+  // Waits for them, and starts copying their columns from `col` on into `count` boxes, of at most MOST.
+  template <u32 MOST>
+  DEVICE void copy(const Params& p, const Operand& operand, Box* boxes, u32 col, u32 count = MOST) const {
     const Matrix& source = operand.side.data;
     const u32 own = wanted ? operand.checked(p.groups, index) : NONE;
     const u32 chunk = lane_id() % 8, first_row = warp_id() % 2 * 4 + lane_id() / 8;
@@ -24,11 +65,11 @@ class TokenIndices {
     UNROLL for (u32 i = 0; i < BOX_ROWS / 8; ++i) {
       const u32 row = from_lane(own, 4 * i + lane_id() / 8);
       const u8* first = advanced(column, row, source.pitch);
-      UNROLL for (u32 box = 0; box < COUNT; ++box) {
+      UNROLL for (u32 box = 0; box < MOST; ++box) {
         // The swizzle repeats every eight rows.
         uint4* target = &boxes[box].chunk(first_row, chunk) + 8 * i * (BOX_BYTES / 16);
         const bool inside = row != NONE && col + 8 * chunk + box * BOX_ROWS < source.cols;
-        copy_async_or_zero(*target, first + box * BOX_BYTES, inside);
+        if (box < count) copy_async_or_zero(*target, first + box * BOX_BYTES, inside);
       }
     }
   }
@@ -54,18 +95,17 @@ class GatherProducer {
   DEVICE ~GatherProducer() { commit_copies(), await_copies<0>(); }
 
  private:
-  static constexpr u32 A_BOXES = BLOCK_M / BOX_ROWS, B_BOXES = BLOCK_N / BOX_ROWS;
-
   // Where the tokens are the tile's rows, their indices serve every k-block.
   DEVICE void gather_along_m(const Params& p, SharedStorage& shared, const WorkTile& tile) {
-    TokenIndices tokens[A_BOXES];
-    UNROLL for (u32 box = 0; box < A_BOXES; ++box) {
-      tokens[box].fetch(p.a, tile.problem, tile.row + box * BOX_ROWS, tile.row + tile.rows);
+    const GatherShare share(tile, cluster_rank());
+    TokenIndices tokens[GatherShare::MOST];
+    UNROLL for (u32 box = 0; box < GatherShare::MOST; ++box) {
+      tokens[box].fetch(p.a, tile.problem, tile.row + (share.first + box) * BOX_ROWS, tile.row + tile.rows);
     }
     NO_UNROLL for (u32 i = 0; i < k_blocks_of(tile); ++i) {
       Stage& stage = acquire(shared);
-      UNROLL for (u32 box = 0; box < A_BOXES; ++box) {
-        if (box * BOX_ROWS < tile.rows) tokens[box].copy<1>(p, p.a, &stage.a[box], k_at(tile, i));
+      UNROLL for (u32 box = 0; box < GatherShare::MOST; ++box) {
+        if (box < share.boxes) tokens[box].copy<1>(p, p.a, &stage.a[share.first + box], k_at(tile, i));
       }
       commit(shared);
     }
@@ -74,6 +114,8 @@ class GatherProducer {
   // Where they are K, each k-block has its own. Fetching takes about as long as a k-block, so it is done for several.
   DEVICE void gather_along_k(const Params& p, SharedStorage& shared, const WorkTile& tile) {
     constexpr u32 BATCH = A::GATHERED && B::GATHERED ? 2 : 4;
+    const GatherShare share(tile, cluster_rank());
+    const u32 a_col = tile.row + share.first * BOX_ROWS;
     NO_UNROLL for (u32 first = 0; first < k_blocks_of(tile); first += BATCH) {
       TokenIndices a[BATCH], b[BATCH];
       UNROLL for (u32 i = 0; i < BATCH; ++i) {
@@ -83,7 +125,7 @@ class GatherProducer {
       UNROLL for (u32 i = 0; i < BATCH; ++i) {
         if (first + i == k_blocks_of(tile)) break;
         Stage& stage = acquire(shared);
-        if (A::GATHERED) a[i].copy<A_BOXES>(p, p.a, stage.a, tile.row);
+        if (A::GATHERED) a[i].copy<GatherShare::MOST>(p, p.a, stage.a + share.first, a_col, share.boxes);
         if (B::GATHERED) b[i].copy<B_BOXES>(p, p.b, stage.b, tile.col);
         commit(shared);
       }
@@ -96,7 +138,7 @@ class GatherProducer {
   }
 
   DEVICE void commit(SharedStorage& shared) {
-    shared.stage_pipeline.full[state.index].arrive_after_copies();
+    (RELAYS ? shared.gathered : shared.stage_pipeline.full)[state.index].arrive_after_copies();
     state.advance();
   }
 

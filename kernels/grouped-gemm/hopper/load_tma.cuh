@@ -70,6 +70,7 @@ template <class LoaderA, class LoaderB> class TmaProducer {
       full.arrive_expecting(a.bytes() + b.bytes());
       b.load(shared.stages[state.index], i, full);
       a.load(shared.stages[state.index], i, full);
+      if constexpr (RELAYS) a.relay(shared, state);
     }
   }
 

@@ -4,6 +4,8 @@
 #include "grouped-gemm/hopper/tile.cuh"
 
 constexpr bool GATHERS = A::GATHERED || B::GATHERED;
+// Whether the blocks of a cluster pass each other the A that they gather.
+constexpr bool RELAYS = A::GATHERED && CLUSTER > 1;
 // The warps that load what TMA cannot: scales, or gathered tokens.
 constexpr u32 LOADER_WARPS = PROMOTES || GATHERS ? 2 : 0;
 static_assert(STAGES >= 2 && !(PROMOTES && GATHERS));
@@ -47,9 +49,11 @@ struct SharedStorage {
   Pipeline<SCALE_STAGES> scale_pipeline;  // only its empty barriers are used
   Pipeline<2> tile_pipeline;
   WorkTile tiles[2];
+  Barrier gathered[RELAYS ? STAGES : 1];  // this block's part of a stage has landed
 
   DEVICE void init() {
-    stage_pipeline.init(1 + (GATHERS ? LOADER_WARPS * WARP : PROMOTES), CLUSTER * CONSUMER_WARPS);
+    stage_pipeline.init(1 + (RELAYS ? 1 : GATHERS ? LOADER_WARPS * WARP : PROMOTES), CLUSTER * CONSUMER_WARPS);
+    if (RELAYS) for (Barrier& barrier : gathered) barrier.init(LOADER_WARPS * WARP);
     if (PROMOTES) scale_pipeline.init(1, CONSUMER_WARPS);
     tile_pipeline.init(1, 1 + LOADER_WARPS + CONSUMER_WARPS);
     Barrier::publish();

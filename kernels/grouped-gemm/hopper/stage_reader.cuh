@@ -9,7 +9,7 @@ class StageReader {
   // Gathered rows arrive as ordinary writes, which wgmma does not see without a fence.
   DEVICE void wait() {
     shared.stage_pipeline.consumer_wait(state);
-    if (GATHERS) fence_async_shared();
+    if (GATHERS && !RELAYS) fence_async_shared();
   }
 
   // Starts the stage's instructions from the FIRST on, for the COUNT accumulators that begin at `subtile`.
