@@ -9,7 +9,8 @@
 // Constants: PASS, TRANSPOSED; A_TYPE, B_TYPE, OUT_TYPE; A_STORAGE, B_STORAGE, OUT_STORAGE; B_LINE_SCALES, B_SCALES;
 // BIAS, GELU, ACCUMULATE; BLOCK_M, STAGES, EPILOGUE, EPILOGUE_STAGES; ACTIVATION, GATE_UP; B_PAIRED.
 #include "grouped-gemm/hopper/consumer.cuh"
-#include "grouped-gemm/hopper/epilogue_swiglu.cuh"
+#include "grouped-gemm/hopper/epilogue_codes_backward.cuh"
+#include "grouped-gemm/hopper/epilogue_codes_forward.cuh"
 #include "grouped-gemm/hopper/load_gather.cuh"
 #include "grouped-gemm/hopper/load_pair.cuh"
 #include "grouped-gemm/hopper/load_scales.cuh"
@@ -27,8 +28,9 @@ using SecondProducer = Either<PROMOTES, ScaleProducer, GatherProducer>;
 using Promotion = Either<SWAP_AB, SwappedPromotion, Either<OUTER_SCALES, OuterProductPromotion, RowPromotion>>;
 using Mainloop = Either<PROMOTES, MainloopFp8<Promotion>, Mainloop16>;
 using SwigluEpilogue = Either<PASS == Pass::Forward, SwigluForwardEpilogue, SwigluBackwardEpilogue>;
+using CodesEpilogue = Either<PASS == Pass::Forward, ForwardCodesEpilogue, BackwardCodesEpilogue>;
 using ChosenEpilogue = Either<EPILOGUE == Epilogue::DirectStore, DirectStoreEpilogue,
-                              Either<EPILOGUE == Epilogue::TmaStore, TmaStoreEpilogue, SwigluEpilogue>>;
+                              Either<EPILOGUE == Epilogue::TmaStore, TmaStoreEpilogue, Either<EPILOGUE == Epilogue::Swiglu, SwigluEpilogue, CodesEpilogue>>>;
 
 // The block starts with 168 registers a thread. Warps 2 and 3 need more where they gather.
 constexpr u32 PRODUCER_REGISTERS = GATHERS ? 56 : 40, CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;

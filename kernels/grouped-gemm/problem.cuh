@@ -11,10 +11,11 @@ struct Params {
   Operand saved;                  // what enters the GELU
   Matrix bias;                    // a row for each group
   Swiglu swiglu;                  // `out` is then where the product goes, if anywhere
+  SwigluCodes codes;              // its outputs, if they are FP8
   Groups groups;                  // where the tokens are Listed, only their count
   u32 out_features, in_features;  // the weights' rows and columns, where the tokens are not Listed
   u32 raster_swizzle;             // rows of tiles that are walked together
-  u32 unused[23];
+  u32 unused[3];
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 

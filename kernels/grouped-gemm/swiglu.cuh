@@ -5,16 +5,25 @@
 //   product dunit    ->   (da, db), and the scale's gradient over each 64 units
 #pragma once
 #include "common/activations.cuh"
-#include "common/formats.cuh"
+#include "common/scales.cuh"
 
 struct Swiglu {
   Matrix saved;  // a and b
   Matrix out;
+  Matrix units_again;   // if the backward pass is to write them
   Matrix scale_grads;   // if wanted
   const float* scales;  // one for each row, if any
   Clamp clamp;
+  u32 keeps_product, unused;  // whether a backward pass will read `saved`
 
   DEVICE float scale(u32 row) const { return scales ? scales[row] : 1; }
+};
+
+// What takes the place of `out` and `units_again` in FP8. Those that are not wanted have no data.
+struct SwigluCodes {
+  Side rowwise, columnwise, units;
+  Scaling units_scaling;
+  u32 unused;
 };
 
 // The lanes that share one of `scale_grads`.
@@ -52,9 +61,9 @@ template <class T, class F, GateUp ORDER> class SwigluUnits {
     return INTERLEAVED ? 2 * unit + 8 * line : line * units + unit;
   }
 
-  // Likewise for a block of 64 columns, which 64 units from `unit` on come of.
-  static DEVICE u32 block_column(u32 units, u32 unit, u32 block) {
-    return column(units, unit, INTERLEAVED ? SWIGLU_LANES * block : block);
+  // Likewise for a block of `width` columns, which as many units from `unit` on come of.
+  static DEVICE u32 block_column(u32 units, u32 unit, u32 block, u32 width) {
+    return column(units, unit, INTERLEAVED ? width / 8 * block : block);
   }
 
   // The elements of a line, where the row ends after `count` of the eight.

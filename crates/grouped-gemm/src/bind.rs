@@ -75,12 +75,14 @@ impl<'a> GroupedGemm<'a, '_> {
         let (most_tiles, whole_chunks) = (most_tiles(filled, out_role, groups), has_whole_chunks(filled));
 
         let (mut a, mut b) = (self.a.bind(&mut call, inputs[0])?, self.b.bind(&mut call, inputs[1])?);
-        let out = out.bind(&mut call, "out", out_role)?;
-        let (swiglu, mut out) =
-            match self.swiglu.map(|swiglu| swiglu.bind(&mut call, out.record.side.data)).transpose()? {
-                Some((swiglu, product)) => (Some(swiglu), Bound::buffer(product, out_role)),
-                None => (None, out),
-            };
+        let (swiglu, mut out) = match self.swiglu {
+            Some(swiglu) => {
+                let swiglu = swiglu.bind(&mut call, out)?;
+                (Some(swiglu), Bound::buffer(swiglu.product, out_role))
+            }
+            None => (None, out.bind(&mut call, "out", out_role)?),
+        };
+        let codes = swiglu.and_then(|swiglu| swiglu.codes);
         let mut bias = self
             .bias
             .map(|bias| call.read("bias", bias).map(|matrix| (matrix, bias.shape().dtype)))
@@ -109,7 +111,8 @@ impl<'a> GroupedGemm<'a, '_> {
             second_b_maps: second.map_or(0, |second| second.record.maps),
             second_b_map: second_b_map.unwrap_or_else(TensorMap::zeroed),
             bias: bias.map(|(matrix, _)| matrix).unwrap_or_default(),
-            swiglu: swiglu.unwrap_or_default(),
+            swiglu: swiglu.map(|swiglu| swiglu.record).unwrap_or_default(),
+            codes: codes.unwrap_or_default(),
             groups: self.groups.map_or(Ok(listed), |groups| call.groups(groups, rows))?,
             out_features: n as u32,
             in_features: k as u32,
@@ -144,7 +147,8 @@ impl<'a> GroupedGemm<'a, '_> {
             output: dtypes[2],
             gelu: product.gelu,
             accumulate: product.accumulate,
-            swiglu: swiglu.map(|swiglu| swiglu.has_runs_of(Swiglu::BLOCK, product.form) && half.is_none()),
+            swiglu: swiglu.map(|swiglu| swiglu.can_fuse(self.pass, product.form) && half.is_none()),
+            quantizes: codes.is_some(),
             pair: pair.map(|_| second_b_map.is_some()),
             ..Request::plain(problem, device)
         };

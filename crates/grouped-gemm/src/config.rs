@@ -118,8 +118,8 @@ impl Config {
             tile_rows -= TensorMap::BOX_ROWS;
         }
 
-        // An odd column of tiles leaves one block of its cluster idle, and gathered rows cannot be shared.
-        let shares = tile_rows > 64 && !problem.gathered;
+        // An odd column of tiles leaves one block of its cluster idle.
+        let shares = tile_rows > 64;
         let cluster = if shares && (col_tiles.is_multiple_of(2) || col_tiles > 16) { 2 } else { 1 };
         // A band's rows are read again for every column, so they should stay in half of L2. Fewer than 8 would make
         // the tiles that run together a thin strip.
@@ -141,7 +141,8 @@ impl Config {
         };
         let scales = scale_stages * (self.tile_rows + of_cols) * size_of::<f32>();
         let barriers_and_queue = 16 * (self.stages + scale_stages) + 144;
-        (self.stages * stage + 2 * epilogue_stages * BOX + scales + barriers_and_queue).next_multiple_of(1024)
+        let maxima = 16 + self.tile_rows * size_of::<u16>();
+        (self.stages * stage + 2 * epilogue_stages * BOX + scales + barriers_and_queue + maxima).next_multiple_of(1024)
     }
 
     /// Two where they fit, so that one is filled while the other is stored.

@@ -166,7 +166,8 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
     pub(crate) fn check_with_output(&self, out: &Output<'_, '_>) -> Result<Extents> {
         let Some(swiglu) = &self.swiglu else { return self.check(out) };
         ensure!(out.listed().is_none(), Value, "swiglu", "needs one buffer, but out is a list");
-        self.check(&swiglu.check(self.pass, out.shape(0))?)
+        let extents = self.check(&swiglu.check(self.pass, out.shape(0))?)?;
+        swiglu.check_codes(self.pass, out, extents.groups).map(|()| extents)
     }
 
     /// `out` is what the product itself would fill.

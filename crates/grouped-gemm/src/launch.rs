@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use bytemuck::Zeroable;
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::kernel::{ColumnSums, Summands, TensorMap};
-use fusewire_core::{Result, Shape, Shaped};
+use fusewire_core::{Error, Result, Shape, Shaped};
 
 use crate::bind::BoundGemm;
 use crate::config::{Config, Pass};
@@ -33,6 +33,9 @@ impl BoundGemm<'_> {
     )]
     pub fn launch(mut self, stream: &CudaStream) -> Result<()> {
         let plan = self.plan();
+        if self.request.quantizes && !plan.can_quantize() {
+            return Err(Error::Unsupported(format!("out is FP8, which needs the Hopper kernel's epilogue: {plan}")));
+        }
         if plan.is_fallback() {
             warn_once(plan);
         }

@@ -28,6 +28,7 @@
 
 mod bind;
 mod check;
+mod codes;
 mod config;
 mod cutlass;
 mod gemm;

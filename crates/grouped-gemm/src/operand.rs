@@ -2,8 +2,7 @@
 
 use fusewire_core::kernel::{Call, Matrix, QuantizedRecord, Side, StoredRecord, TILE, Table, TensorMap};
 use fusewire_core::{
-    Buffer, DType, Direction, Layout, List, Quantized, Result, Scaling, Shape, Shaped, StoredWeights, Tensor,
-    TensorMut,
+    Buffer, DType, Direction, Error, Layout, List, Quantized, Result, Rule, Scaling, Shape, Shaped, StoredWeights, Tensor, TensorMut,
 };
 
 use crate::plan::Obstacle;
@@ -36,11 +35,24 @@ pub enum Operand<'a> {
 /// An output of a [`GroupedGemm`](crate::GroupedGemm). Each form converts into it.
 #[derive(Debug)]
 #[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "a box would allocate on the warm path")]
 pub enum Output<'a, 'list> {
     /// One buffer for all groups.
     Tensor(TensorMut<'a>),
     /// One for each group.
     List(&'a mut List<TensorMut<'list>>),
+    /// FP8, for a product of FP8 inputs with a [`swiglu`](crate::GroupedGemm::swiglu): E4M3 in 1x128 blocks and `Routed`
+    /// groups. These are the bytes of the BF16 output after a cast with power-of-two scales that propagates infinity,
+    /// but the scales' padding is not written. The forward pass writes only rowwise codes.
+    ///
+    /// Only the Hopper kernel's epilogue can do this, so ask [`Plan::can_quantize`](crate::Plan::can_quantize) first.
+    Quantized(Quantized<TensorMut<'a>>),
+}
+
+impl<'a> From<Quantized<TensorMut<'a>>> for Output<'a, '_> {
+    fn from(codes: Quantized<TensorMut<'a>>) -> Self {
+        Self::Quantized(codes)
+    }
 }
 
 impl<'a> From<Tensor<'a>> for Operand<'a> {
@@ -126,7 +138,7 @@ impl Described for Operand<'_> {
 impl Described for Output<'_, '_> {
     fn listed(&self) -> Option<usize> {
         match self {
-            Self::Tensor(_) => None,
+            Self::Tensor(_) | Self::Quantized(_) => None,
             Self::List(list) => Some(list.items().len()),
         }
     }
@@ -135,6 +147,7 @@ impl Described for Output<'_, '_> {
         match self {
             Self::Tensor(tensor) => tensor.shape(),
             Self::List(list) => list.items()[index].shape(),
+            Self::Quantized(codes) => crate::codes::source_of(codes),
         }
     }
 }
@@ -272,6 +285,7 @@ impl<'a> Output<'a, '_> {
         match self {
             Self::Tensor(tensor) => Ok(Bound::buffer(call.write(argument, tensor)?, role)),
             Self::List(list) => Ok(Bound::list(&call.write_list(argument, list)?, |matrix| matrix)),
+            Self::Quantized(_) => Err(Error::invalid(argument, Rule::DType, "is FP8, but only a swiglu's can be".into())),
         }
     }
 }

@@ -81,6 +81,9 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
         mut out: Output<'_, '_>,
     ) -> Result<()> {
         self.check_with_output(&out)?;
+        if let Output::Quantized(_) = out {
+            return self.run_once(stream, out);
+        }
         let (pair, first_half) = (self.product_alone(), self.product_alone().half(false));
         let product = match &mut self.swiglu {
             Some(swiglu) => swiglu.product().map(ViewMut::view_mut),

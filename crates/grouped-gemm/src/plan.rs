@@ -41,6 +41,7 @@ pub(crate) enum Epilogue {
     DirectStore,
     TmaStore,
     Swiglu,
+    SwigluCodes,
 }
 
 /// What keeps a product from a faster kernel or epilogue. The names are those of arguments.
@@ -59,6 +60,7 @@ pub(crate) enum Obstacle {
     Accumulate,
     Fp8Swiglu,
     PartialSwiglu,
+    CodesFromLines,
 }
 
 /// All that a plan depends on.
@@ -81,6 +83,8 @@ pub(crate) struct Request {
     pub swiglu: Option<bool>,
     /// If the weights are a pair, whether each has whole boxes of features, and no scales.
     pub pair: Option<bool>,
+    /// Whether its output is FP8.
+    pub quantizes: bool,
 }
 
 impl Request {
@@ -99,13 +103,17 @@ impl Request {
             accumulate: false,
             swiglu: None,
             pair: None,
+            quantizes: false,
         }
     }
 
     pub fn plan(&self) -> Plan {
         let (kernel, obstacle) = self.kernel();
         let kernel = if self.must_halve(kernel) { Choice::Halves } else { kernel };
-        let is_fused = matches!(kernel, Choice::Hopper(_, Epilogue::Swiglu));
+        let is_fused = matches!(kernel, Choice::Hopper(_, Epilogue::Swiglu | Epilogue::SwigluCodes));
+        if self.quantizes && !is_fused {
+            return Plan { obstacle, ..Plan::NOTHING };
+        }
         Plan { kernel, separate_swiglu: self.swiglu.is_some() && !is_fused, obstacle }
     }
 
@@ -123,6 +131,7 @@ impl Request {
             return (Choice::Portable(Config { band: config.band, ..Config::PORTABLE }), obstacle);
         }
         let (epilogue, obstacle) = self.epilogue();
+        let config = if epilogue == Epilogue::SwigluCodes { self.fit_for_codes(config) } else { config };
         (Choice::Hopper(config, epilogue), obstacle)
     }
 
@@ -130,6 +139,17 @@ impl Request {
     fn must_halve(&self, kernel: Choice) -> bool {
         let has_loader = matches!(kernel, Choice::Hopper(..)) && self.loads.is_none();
         self.pair.is_some_and(|has_boxes| !(has_boxes && has_loader))
+    }
+
+    /// The nearest config that can write codes. That takes two boxes for each consumer. Forward, a block of scales spans
+    /// a cluster; backward, a tile holds whole blocks of 128 rows.
+    fn fit_for_codes(&self, config: Config) -> Config {
+        let config = match self.problem.pass {
+            Pass::Forward => Config { cluster: 2, ..config },
+            _ => Config { tile_rows: config.tile_rows.next_multiple_of(128), ..config },
+        };
+        let fits = |&stages: &usize| Config { stages, ..config }.epilogue_stages(false, &self.device) == Some(2);
+        Config { stages: (2..=config.stages).rfind(fits).unwrap_or(2), ..config }
     }
 
     /// Beside the scales of every line of B, the highest tiles have room for their last stage or for a second
@@ -150,11 +170,14 @@ impl Request {
         if let Some(obstacle) = found.or(self.stores) {
             return (Epilogue::DirectStore, Some(obstacle));
         }
+        let is_fp8 = self.problem.dtype.bits() == 8;
         match self.swiglu {
             None => (Epilogue::TmaStore, None),
-            // FP8 has one scale for both halves of a tile.
-            Some(_) if self.problem.dtype.bits() == 8 => (Epilogue::TmaStore, Some(Obstacle::Fp8Swiglu)),
+            // The FP8 mainloop leaves no registers for what the 16-bit epilogues load ahead.
+            Some(_) if is_fp8 && !self.quantizes => (Epilogue::TmaStore, Some(Obstacle::Fp8Swiglu)),
             Some(false) => (Epilogue::TmaStore, Some(Obstacle::PartialSwiglu)),
+            Some(true) if self.quantizes && is_fp8 && !self.b_line_scales => (Epilogue::SwigluCodes, None),
+            Some(true) if self.quantizes => (Epilogue::TmaStore, Some(Obstacle::CodesFromLines)),
             Some(true) => (Epilogue::Swiglu, None),
         }
     }
@@ -196,6 +219,12 @@ impl Plan {
         }
     }
 
+    /// Whether the epilogue writes the [FP8 output](crate::Output::Quantized) that is asked for. If not, the plan says why,
+    /// and running it is an error: take a BF16 output, and cast that.
+    pub fn can_quantize(&self) -> bool {
+        matches!(self.kernel, Choice::Hopper(_, Epilogue::SwigluCodes))
+    }
+
     /// Whether the portable kernel stands in for the Hopper kernel, unasked and many times slower. The first such
     /// launch for each reason logs a warning through `tracing`.
     pub fn is_fallback(&self) -> bool {
@@ -215,6 +244,7 @@ impl fmt::Display for Plan {
             Choice::Hopper(config, Epilogue::DirectStore) => write!(f, "{config}; direct store"),
             Choice::Hopper(config, Epilogue::TmaStore) => write!(f, "{config}; TMA store"),
             Choice::Hopper(config, Epilogue::Swiglu) => write!(f, "{config}; SwiGLU in the epilogue"),
+            Choice::Hopper(config, Epilogue::SwigluCodes) => write!(f, "{config}; SwiGLU and cast in the epilogue"),
         }?;
         if self.separate_swiglu {
             write!(f, "; SwiGLU as a second kernel")?;
@@ -237,8 +267,9 @@ impl fmt::Display for Obstacle {
             Self::WideOutput => write!(f, "out is F32"),
             Self::Gelu => write!(f, "gelu is on"),
             Self::Accumulate => write!(f, "accumulate is on"),
-            Self::Fp8Swiglu => write!(f, "only 16-bit products fuse it"),
-            Self::PartialSwiglu => write!(f, "its units are no multiple of 64, or its rows are unaligned"),
+            Self::Fp8Swiglu => write!(f, "only 16-bit products and FP8 outputs fuse it"),
+            Self::CodesFromLines => write!(f, "an FP8 output needs FP8 weights whose rows share scales"),
+            Self::PartialSwiglu => write!(f, "its units are no multiple of 64 (128 for FP8 gradients), or its rows are unaligned"),
         }
     }
 }

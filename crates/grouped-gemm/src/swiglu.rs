@@ -1,16 +1,19 @@
 //! SwiGLU and its gradient on a product: in the epilogue where the Hopper kernel can, else in a kernel of its own.
 
 use bytemuck::{Pod, Zeroable};
+use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{
-    Block, Call, ClampRecord, Coverage, Function, GroupsRecord, Kernel, Matrix, Program, activation_name,
+    Block, Call, ClampRecord, Coverage, Function, GroupsRecord, Kernel, Matrix, Program, TILE, activation_name,
 };
 use fusewire_core::{
-    Activation, Buffer, DType, Nonlinearity, Result, Shape, Shaped, Tensor, TensorMut, constants, embed,
+    Activation, Buffer, DType, Groups, Nonlinearity, Quantized, Result, Shape, Shaped, Tensor, TensorMut, constants, embed,
     ensure, mirror, variants,
 };
 
-use crate::Pass;
+use crate::codes::{self, Codes, CodesRecord};
+use crate::operand::Role;
+use crate::{Output, Pass};
 use crate::variant::{self, Product};
 
 /// The gated unit `silu(a) * b` of an expert, or another [activation](Self::nonlinearity), for [`GroupedGemm::swiglu`](crate::GroupedGemm::swiglu).
@@ -25,6 +28,9 @@ pub struct Swiglu<'a> {
     scale_grads: Option<TensorMut<'a>>,
     nonlinearity: Nonlinearity,
     interleaved: bool,
+    is_scratch: bool,
+    units: Option<TensorMut<'a>>,
+    unit_codes: Option<Codes<'a>>,
 }
 
 #[derive(Debug)]
@@ -55,6 +61,9 @@ impl<'a> Swiglu<'a> {
             scale_grads: None,
             nonlinearity: Nonlinearity::SWIGLU,
             interleaved: false,
+            is_scratch: false,
+            units: None,
+            unit_codes: None,
         }
     }
 
@@ -80,6 +89,34 @@ impl<'a> Swiglu<'a> {
         Self { scale_grads: Some(parts), ..self }
     }
 
+    /// Forward only: says that no backward pass follows. `saved` is then written only if the [`Plan`](crate::Plan) has a
+    /// second kernel, which reads it.
+    pub fn scratch(self, on: bool) -> Self {
+        Self { is_scratch: on, ..self }
+    }
+
+    /// Backward only: also writes the forward pass's output again, bit for bit, so that it need not be kept for a wgrad.
+    pub fn units(self, units: TensorMut<'a>) -> Self {
+        Self { units: Some(units), ..self }
+    }
+
+    /// Takes the place of [`units`](Self::units) where the output is [FP8](Output::Quantized). The codes are columnwise
+    /// alone, with 1x128 or 128x128 scales.
+    pub fn unit_codes(self, codes: Quantized<TensorMut<'a>>) -> Self {
+        Self { unit_codes: Some(codes), ..self }
+    }
+
+    /// Enqueues only what [`units`](Self::units) writes, with no product.
+    #[doc(hidden)]
+    pub fn run_units(self, stream: &'a CudaStream, groups: &'a Groups, units: TensorMut<'a>) -> Result<()> {
+        let (mut call, saved, form) = (Call::new(stream)?, self.saved.shape(), self.form());
+        units.shape().must_be("units", units_of(saved, self.nonlinearity, self.interleaved)?)?;
+        let out = call.write("units", units)?;
+        let params = Params { swiglu: self.record(&mut call, out)?, groups: call.groups(groups, saved.rows)? };
+        // SAFETY: both are bound to the call, with the rows of `saved`.
+        unsafe { SwigluPass::load(&call, saved.dtype, form, Pass::Forward, params)?.launch(&call) }
+    }
+
     /// Checks it against the output of `pass`, and returns the shape of the product.
     pub(crate) fn check(&self, pass: Pass, out: Shape) -> Result<Shape> {
         let (saved, own_pass) = match &self.saved {
@@ -92,6 +129,13 @@ impl<'a> Swiglu<'a> {
             ensure!(pass == Pass::Dgrad, Value, "row_scale_grads", "belongs to Swiglu::backward");
             let wanted = Shape::new(DType::F32, units.rows, units.cols.div_ceil(Self::BLOCK));
             parts.shape().must_be("row_scale_grads", wanted)?;
+        }
+        ensure!(!self.is_scratch || pass == Pass::Forward, Value, "scratch", "belongs to Swiglu::forward");
+        let (in_16_bits, in_fp8) = (self.units.as_ref().map(Shaped::shape), self.unit_codes.as_ref().map(codes::source_of));
+        for (name, shape) in [("units", in_16_bits), ("unit_codes", in_fp8)] {
+            let Some(shape) = shape else { continue };
+            ensure!(pass == Pass::Dgrad, Value, name, "belongs to Swiglu::backward");
+            shape.must_be(name, units)?;
         }
         let (product, wanted) = if pass == Pass::Forward { (saved, units) } else { (units, saved) };
         out.must_be("out", wanted).map(|()| product)
@@ -111,20 +155,70 @@ impl<'a> Swiglu<'a> {
         if let Saved::Written(saved) = &mut self.saved { Some(saved) } else { None }
     }
 
-    /// Returns its record, and where a product that is not fused goes.
-    pub(crate) fn bind(self, call: &mut Call<'a>, out: Matrix) -> Result<(SwigluRecord, Matrix)> {
-        let (inputs, clamp) = (self.form().inputs(), self.nonlinearity.clamp_record());
-        let (saved, product) = match self.saved {
-            Saved::Written(saved) => call.write("saved", saved).map(|saved| (saved, saved))?,
-            Saved::Read(saved) => (call.read("saved", saved)?, Matrix { cols: out.cols / inputs, ..out }),
+    /// Checks what is FP8 among `out` and the units.
+    pub(crate) fn check_codes(&self, pass: Pass, out: &Output<'_, '_>, groups: usize) -> Result<()> {
+        let Output::Quantized(out) = out else {
+            ensure!(self.unit_codes.is_none(), DType, "unit_codes", "is given, but out has 16 bits: use units");
+            return Ok(());
         };
-        let scale_grads = self.scale_grads.map(|parts| call.write("row_scale_grads", parts)).transpose()?;
-        let scales =
-            self.scales.map_or(Ok(0), |all| call.read_buffer("row_scales", all, out.rows as usize))?;
-        Ok((
-            SwigluRecord { saved, out, scale_grads: scale_grads.unwrap_or_default(), scales, clamp },
-            product,
-        ))
+        ensure!(self.units.is_none(), DType, "units", "is given, but out is FP8: use unit_codes");
+        codes::check_out(out, pass, groups)?;
+        self.unit_codes.as_ref().map_or(Ok(()), |units| codes::check_units(units, groups))
+    }
+
+    pub(crate) fn bind(mut self, call: &mut Call<'a>, out: Output<'a, '_>) -> Result<BoundSwiglu> {
+        let (is_forward, inputs) = (matches!(self.saved, Saved::Written(_)), self.form().inputs());
+        let (out, codes) = match out {
+            Output::Quantized(out) => (Matrix::default(), Some(CodesRecord::bind(call, out, self.unit_codes.take())?)),
+            out => (out.bind(call, "out", Role::Tokens)?.record.side.data, None),
+        };
+        let record = self.record(call, out)?;
+        let product = if is_forward || codes.is_some() { record.saved } else { Matrix { cols: out.cols / inputs, ..out } };
+        Ok(BoundSwiglu { record, codes, product })
+    }
+
+    fn record(self, call: &mut Call<'a>, out: Matrix) -> Result<SwigluRecord> {
+        let saved = match self.saved {
+            Saved::Written(saved) => call.write("saved", saved)?,
+            Saved::Read(saved) => call.read("saved", saved)?,
+        };
+        let mut if_wanted = |name, out: Option<_>| out.map_or(Ok(Matrix::default()), |out| call.write(name, out));
+        Ok(SwigluRecord {
+            saved,
+            out,
+            units_again: if_wanted("units", self.units)?,
+            scale_grads: if_wanted("row_scale_grads", self.scale_grads)?,
+            scales: self.scales.map_or(Ok(0), |all| call.read_buffer("row_scales", all, saved.rows as usize))?,
+            clamp: self.nonlinearity.clamp_record(),
+            keeps_product: (!self.is_scratch).into(),
+            unused: 0,
+        })
+    }
+}
+
+impl Saved<'_> {
+    fn shape(&self) -> Shape {
+        match self {
+            Self::Written(saved) => saved.shape(),
+            Self::Read(saved) => saved.shape(),
+        }
+    }
+}
+
+/// A [`Swiglu`] and its outputs, bound to a call.
+#[derive(Clone, Copy)]
+pub(crate) struct BoundSwiglu {
+    pub record: SwigluRecord,
+    pub codes: Option<CodesRecord>,
+    /// Where a product that is not fused goes. With codes it is always fused, and the backward pass leaves this alone.
+    pub product: Matrix,
+}
+
+impl BoundSwiglu {
+    /// Whether its units come in the whole, aligned blocks that an epilogue takes. Backward, codes need blocks of 128.
+    pub fn can_fuse(&self, pass: Pass, form: Form) -> bool {
+        let block = if self.codes.is_some() && pass == Pass::Dgrad { TILE } else { Swiglu::BLOCK };
+        self.record.has_runs_of(block, form) && self.codes.is_none_or(|codes| codes.is_aligned())
     }
 }
 
@@ -185,16 +279,18 @@ impl Form {
 pub(crate) struct SwigluRecord {
     saved: Matrix,
     out: Matrix,
+    units_again: Matrix,
     scale_grads: Matrix,
     scales: u64,
     clamp: ClampRecord,
+    keeps_product: u32,
+    unused: u32,
 }
 
 impl SwigluRecord {
     /// Whether its units come in aligned runs of `units`.
     pub fn has_runs_of(&self, units: usize, form: Form) -> bool {
-        self.saved.is_aligned(16)
-            && self.out.is_aligned(16)
+        [self.saved, self.out, self.units_again].iter().all(|matrix| matrix.is_aligned(16))
             && (self.saved.cols as usize).is_multiple_of(form.inputs() as usize * units)
     }
 }
@@ -206,7 +302,7 @@ struct Params {
     groups: GroupsRecord,
 }
 
-mirror!(SwigluRecord { saved, out, scale_grads, scales, clamp });
+mirror!(SwigluRecord { saved, out, units_again, scale_grads, scales, clamp, keeps_product, unused });
 mirror!(Params { swiglu, groups });
 
 /// The kernel of its own, loaded and ready to follow a product.
@@ -215,13 +311,12 @@ pub(crate) struct SwigluPass(Function<Config>, Params);
 impl SwigluPass {
     pub fn new(call: &Call<'_>, product: Product, of_gemm: &variant::Params) -> Result<Self> {
         let variant::Params { swiglu, groups, .. } = *of_gemm;
-        let config = Config {
-            dtype: product.dtypes[2],
-            form: product.form,
-            backward: product.pass == Pass::Dgrad,
-            aligned: swiglu.has_runs_of(8, product.form),
-        };
-        Ok(Self(call.load(config)?, Params { swiglu, groups }))
+        Self::load(call, product.dtypes[2], product.form, product.pass, Params { swiglu, groups })
+    }
+
+    fn load(call: &Call<'_>, dtype: DType, form: Form, pass: Pass, params: Params) -> Result<Self> {
+        let config = Config { dtype, form, backward: pass == Pass::Dgrad, aligned: params.swiglu.has_runs_of(8, form) };
+        Ok(Self(call.load(config)?, params))
     }
 
     /// # Safety

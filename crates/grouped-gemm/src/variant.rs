@@ -7,6 +7,7 @@ use fusewire_core::kernel::{
 };
 use fusewire_core::{DType, Device, constants, embed, mirror, variants};
 
+use crate::codes::CodesRecord;
 use crate::config::{BOX, Config, Pass, Problem};
 use crate::plan::{Choice, Epilogue, Request};
 use crate::swiglu::{self, Form, SwigluRecord};
@@ -40,11 +41,12 @@ pub(crate) struct Params {
     pub saved: OperandRecord,
     pub bias: Matrix,
     pub swiglu: SwigluRecord,
+    pub codes: CodesRecord,
     pub groups: GroupsRecord,
     pub out_features: u32,
     pub in_features: u32,
     pub raster_swizzle: u32,
-    pub unused: [u32; 23],
+    pub unused: [u32; 3],
 }
 
 mirror!(OperandRecord { side, slab, list, maps, list_stride, maps_stride, scaling, axis, stored });
@@ -60,6 +62,7 @@ mirror!(Params {
     saved,
     bias,
     swiglu,
+    codes,
     groups,
     out_features,
     in_features,
@@ -142,6 +145,9 @@ const HEADERS: &[File] = &[
     embed!("grouped-gemm" / "direct_store.cuh"),
     embed!("grouped-gemm" / "hopper/consumer.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue.cuh"),
+    embed!("grouped-gemm" / "hopper/epilogue_codes.cuh"),
+    embed!("grouped-gemm" / "hopper/epilogue_codes_backward.cuh"),
+    embed!("grouped-gemm" / "hopper/epilogue_codes_forward.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue_swiglu.cuh"),
     embed!("grouped-gemm" / "hopper/load_gather.cuh"),
     embed!("grouped-gemm" / "hopper/load_pair.cuh"),
@@ -324,6 +330,24 @@ fn of_other_experts(products: &[Product]) -> Vec<Product> {
     products.iter().filter(is_plain).filter(|p| p.pass != Pass::Wgrad).flat_map(others).collect()
 }
 
+/// The variants that write FP8: SwiGLU at every height, and the other forms at the highest.
+fn quantizing(products: &[Product]) -> Vec<Hopper> {
+    let plain = |p: &&Product| p.is_fp8() && p.is_default() && p.pass != Pass::Wgrad;
+    let heights = [1, 64, 96, 1024].map(|tokens| (Form::SWIGLU, tokens));
+    let mut all = Vec::new();
+    for &product in products.iter().filter(plain) {
+        for (form, tokens) in Form::SAMPLES.map(|form| (form, 1024)).into_iter().chain(heights) {
+            let problem = Problem::new(product.pass, DType::E4M3, 128, 128 * tokens, 4096, 4096);
+            let request = Request { swiglu: Some(true), quantizes: true, ..Request::plain(problem, Device::H100) };
+            if let Choice::Hopper(config, epilogue) = request.plan().kernel {
+                all.push(Hopper::new(Product { form, ..product }, config, epilogue, &Device::H100));
+            }
+        }
+    }
+    all.dedup();
+    all
+}
+
 /// The variants of this crate's kernels that `arch` can have.
 pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
     let products = products();
@@ -348,6 +372,7 @@ pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
         Config::choose(&Problem::new(Pass::Forward, DType::BF16, 1, 4096, 4096, 4096), &Device::H100);
     let fused = |product| Hopper::new(product, highest, Epilogue::Swiglu, &Device::H100);
     hopper.splice(..0, of_other_experts(&products).into_iter().map(fused));
+    hopper.splice(..0, quantizing(&products));
     match arch {
         Arch::HOPPER => {
             [swiglu::catalogue(coverage), coverage.select(portable), coverage.select(hopper)].concat()

@@ -9,7 +9,7 @@ use fusewire_core::{
 };
 use fusewire_grouped_gemm::Operand;
 
-use crate::memory::{Activation, Extents, Form, Home, Memory, padded_len};
+use crate::memory::{Activation, Extents, Form, Home, Memory, Purpose, Sizes, padded_len};
 
 /// `saved`, as each pass has it.
 pub(crate) enum Saved<'a> {
@@ -20,7 +20,9 @@ pub(crate) enum Saved<'a> {
 /// Activations overlay each other, so a pass must use them in the order of [`memory`](crate::memory)'s table.
 pub(crate) struct Buffers<'a> {
     extents: Extents,
-    memory: Memory,
+    /// The places with the backward pass's casts in its epilogue, and without.
+    memories: [Memory; 2],
+    fuses_casts: bool,
     saved: u64,
     workspace: u64,
     writes_saved: bool,
@@ -32,7 +34,8 @@ impl<'a> Buffers<'a> {
     pub fn bind(
         stream: &'a CudaStream,
         extents: Extents,
-        memory: Memory,
+        sizes: &Sizes,
+        purpose: Purpose,
         saved: Saved<'a>,
         workspace: BufferMut<'a, u8>,
     ) -> Result<Self> {
@@ -42,9 +45,33 @@ impl<'a> Buffers<'a> {
             Saved::Read(saved) => (saved.len(), call.read_buffer("saved", saved, 0)?),
         };
         let workspace = (workspace.len(), call.write_buffer("workspace", workspace, 0)?);
-        let saved = check("saved", saved, memory.len(Home::Saved))?;
-        let workspace = check("workspace", workspace, memory.len(Home::Workspace))?;
-        Ok(Self { extents, memory, saved, workspace, writes_saved, _call: call })
+        let memories = sizes.memories(purpose);
+        let saved = check("saved", saved, Memory::longest(&memories, Home::Saved))?;
+        let workspace = check("workspace", workspace, Memory::longest(&memories, Home::Workspace))?;
+        Ok(Self { extents, memories, fuses_casts: true, saved, workspace, writes_saved, _call: call })
+    }
+
+    /// Has the backward pass's casts run as kernels of their own. That moves the activations, so it comes before any step.
+    pub fn separate_casts(&mut self) {
+        self.fuses_casts = false;
+    }
+
+    pub fn fuses_casts(&self) -> bool {
+        self.fuses_casts
+    }
+
+    pub fn is_fp8(&self) -> bool {
+        self.extents.fp8
+    }
+
+    /// Whether an activation is kept for the backward pass.
+    pub fn saves(&self, activation: Activation) -> bool {
+        self.start(activation, None).0 == Home::Saved
+    }
+
+    /// [`Extents::dgate_parts`].
+    pub fn dgate_parts(&self) -> [Range<usize>; 2] {
+        self.extents.dgate_parts()
     }
 
     pub fn read(&self, activation: Activation) -> Result<Tensor<'_>> {
@@ -90,7 +117,7 @@ impl<'a> Buffers<'a> {
         directions: &[Direction],
         view: impl Fn(Form, usize, Shape) -> Result<T>,
     ) -> Result<Quantized<T>> {
-        let layout = self.extents.layout(activation)?;
+        let layout = self.extents.layout(activation, directions)?;
         directions.iter().try_fold(Quantized::new(layout), |codes, &direction| {
             let (data, scales) = (layout.data_shape(direction), layout.scale_shape(direction));
             let part = Part::new(view(Some(direction), 0, data)?);
@@ -114,7 +141,7 @@ impl<'a> Buffers<'a> {
     }
 
     fn start(&self, activation: Activation, form: Form) -> (Home, u64) {
-        let place = self.memory.place(activation, form);
+        let place = self.memories[usize::from(!self.fuses_casts)].place(activation, form);
         let buffer = match place.home() {
             Home::Saved => self.saved,
             Home::Workspace => self.workspace,

@@ -6,7 +6,7 @@ use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{Block, Call, Coverage, Kernel, Matrix, Program, Side};
 use fusewire_core::reference::ScaleRule;
 use fusewire_core::{
-    DType, Direction, Quantized, Result, Shaped, Tensor, TensorMut, constants, embed, ensure, mirror,
+    DType, Direction, Quantized, Result, Scaling, Shaped, Tensor, TensorMut, constants, embed, ensure, mirror,
     variants,
 };
 
@@ -16,7 +16,7 @@ const THREADS: u32 = 256;
 /// The threads that share a block of 128 columns.
 const TEAM: u64 = 16;
 
-/// Casts the routed rows of `x`, which is BF16, to E4M3 in 1x128 blocks.
+/// Casts the routed rows of `x`, which is BF16, to E4M3. Rowwise codes have 1x128 blocks.
 ///
 /// All rows of a token have the same rowwise codes, so those are made once and scattered. Columnwise blocks span tokens
 /// and need a gather, which then gives the rowwise codes too for no more than a scatter costs.
@@ -28,7 +28,8 @@ pub fn dispatch_codes(
 ) -> Result<()> {
     x.shape().must_hold("x", &[DType::BF16])?;
     let rows = checks::tokens(x.shape(), routing.tokens(), routing.top_k())?;
-    let (layout, wanted) = (out.layout(), fp8::routed_layout(rows, routing.groups().count())?);
+    let scaling = if out.part(Direction::Rowwise).is_some() { Scaling::Block1x128 } else { out.layout().scaling() };
+    let (layout, wanted) = (out.layout(), fp8::routed_layout(rows, scaling, routing.groups().count())?);
     ensure!(layout == wanted, Value, "out", "is {layout}, but must be {wanted}");
     if out.part(Direction::Columnwise).is_some() {
         return fp8::cast(x).groups(routing.groups()).gather(routing.row_tokens()).run(stream, out);

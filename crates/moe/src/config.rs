@@ -2,7 +2,7 @@
 
 use fusewire_core::{DType, MAX_EXTENT, Nonlinearity, Result, Shape, ensure};
 
-use crate::memory::{Extents, Home, Sizes};
+use crate::memory::{Extents, Home, Purpose, Sizes};
 
 /// What [`Experts`](crate::Experts) are, as plain data. It is all that the sizes of a layer's buffers depend on, beside
 /// the number of choices.
@@ -89,12 +89,12 @@ impl ExpertsConfig {
 
     /// [`Layer::saved_len`](crate::Layer::saved_len), for `choices` that are the tokens times their `top_k`.
     pub fn saved_len(&self, choices: usize, frozen: bool) -> Result<usize> {
-        self.buffer_len(Home::Saved, choices, frozen)
+        self.buffer_len(Home::Saved, choices, Purpose::of_training(frozen))
     }
 
     /// [`Layer::workspace_len`](crate::Layer::workspace_len), likewise.
     pub fn workspace_len(&self, choices: usize, frozen: bool) -> Result<usize> {
-        self.buffer_len(Home::Workspace, choices, frozen)
+        self.buffer_len(Home::Workspace, choices, Purpose::of_training(frozen))
     }
 
     pub(crate) const fn is_separate(&self) -> bool {
@@ -111,12 +111,12 @@ impl ExpertsConfig {
         Shape::new(self.dtype, self.count.saturating_mul(rows), cols)
     }
 
-    fn buffer_len(&self, home: Home, choices: usize, frozen: bool) -> Result<usize> {
+    pub(crate) fn buffer_len(&self, home: Home, choices: usize, purpose: Purpose) -> Result<usize> {
         for (name, extent) in
             [("choices", choices), ("count", self.count), ("hidden", self.hidden), ("inner", self.inner)]
         {
             ensure!(extent <= MAX_EXTENT, Limit, name, "is {extent}, but the limit is {MAX_EXTENT}");
         }
-        Ok(Sizes::new(&Extents::new(self, choices))?.place(frozen).len(home))
+        Ok(Sizes::new(&Extents::new(self, choices))?.len(purpose, home))
     }
 }

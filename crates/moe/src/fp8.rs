@@ -26,8 +26,8 @@ pub fn quantize_weights(
 }
 
 /// The layout of the codes of routed rows.
-pub(crate) fn routed_layout(shape: Shape, experts: usize) -> Result<Layout> {
-    Layout::grouped(Shape { dtype: DType::E4M3, ..shape }, Scaling::Block1x128, Grouping::Routed(experts))
+pub(crate) fn routed_layout(shape: Shape, scaling: Scaling, experts: usize) -> Result<Layout> {
+    Layout::grouped(Shape { dtype: DType::E4M3, ..shape }, scaling, Grouping::Routed(experts))
 }
 
 /// Every cast of the layer. An overflow must reach the results, where a training loop looks for it.

@@ -1,4 +1,4 @@
-//! The expert layer: its checks, and the two passes as calls of the family crates.
+//! The expert layer: its options, its buffers and its checks.
 //!
 //! A gate multiplies its expert's units, and not its output. The sum is the same, and the gate's gradient then
 //! needs nothing that the SwiGLU's does not, so the experts' outputs are not saved.
@@ -7,25 +7,20 @@ use std::sync::Arc;
 
 use fusewire_core::Direction::{Columnwise, Rowwise};
 use fusewire_core::cudarc::driver::{CudaSlice, CudaStream};
-use fusewire_core::{
-    Buffer, BufferMut, Device, Direction, Result, Shape, Shaped, Tensor, TensorMut, View, ViewMut, ensure,
-    warm_up,
-};
-use fusewire_grouped_gemm::{GroupedGemm, Operand, Pass, Plan, Problem, Swiglu};
+use fusewire_core::{Buffer, BufferMut, Result, Shape, Shaped, Tensor, TensorMut, ViewMut, ensure, warm_up};
+use fusewire_grouped_gemm::{GroupedGemm, Operand};
 
-use crate::bias_grads::BiasGrads;
+use crate::backward::Backward;
 use crate::buffers::{Buffers, Saved};
-use crate::gate_grads::gate_grads;
-use crate::memory::Activation::{self, *};
-use crate::memory::{Extents, Home, Memory, Sizes};
-use crate::{
-    Combine, Experts, ExpertsConfig, Gradients, Routing, WeightsMut, checks, dispatch, dispatch_codes, fp8,
-};
+use crate::memory::Activation::Dproduct;
+use crate::memory::{Extents, Home, Purpose, Sizes};
+use crate::steps::Steps;
+use crate::{Experts, ExpertsConfig, Gradients, Recipe, Routing, checks};
 
 /// [`Experts`] under a routing. It only borrows, so make one for each step.
 ///
 /// The tokens have the weights' type. Where the weights are [FP8](crate::quantize_weights), the tokens are BF16, and are
-/// cast to E4M3 in 1x128 blocks before each product.
+/// cast to E4M3 before each product, by a [`Recipe`].
 ///
 /// The passes use two buffers of bytes, which start at multiples of 16. `saved` carries activations from the forward
 /// pass to the backward pass. The workspace carries nothing, so the layers of a model can share one.
@@ -36,7 +31,7 @@ pub struct Layer<'a> {
     config: ExpertsConfig,
     extents: Extents,
     sizes: Sizes,
-    frozen: bool,
+    purpose: Purpose,
 }
 
 impl<'a> Layer<'a> {
@@ -53,24 +48,37 @@ impl<'a> Layer<'a> {
     pub fn with_experts(routing: &'a Routing, experts: Experts<'a>) -> Result<Self> {
         let config = experts.config(routing.groups().count())?;
         let extents = Extents::new(&config, routing.choice_rows().len());
-        Ok(Self { routing, experts, config, extents, sizes: Sizes::new(&extents)?, frozen: false })
+        Ok(Self { routing, experts, config, extents, sizes: Sizes::new(&extents)?, purpose: Purpose::Training })
     }
 
-    /// Says that the experts are not trained. The forward pass then saves nothing for a wgrad, so both buffers can be
-    /// shorter, and the backward pass refuses the weights' gradients. Both passes of a step must have the same setting.
+    /// Says that the experts are not trained. The workspace can then be shorter, and the backward pass refuses the weights'
+    /// gradients. Both passes of a step must have the same setting.
     #[must_use]
     pub fn frozen(self, on: bool) -> Self {
-        Self { frozen: on, ..self }
+        Self { purpose: Purpose::of_training(on), ..self }
+    }
+
+    /// Says that no backward pass follows. Nothing is saved, and the workspace is the forward pass's alone.
+    #[expect(dead_code, reason = "for the inference path")]
+    pub(crate) fn for_inference(self) -> Self {
+        Self { purpose: Purpose::Inference, ..self }
+    }
+
+    /// Chooses how an FP8 layer scales the inputs of its wgrads. Only the backward pass reads it, and the buffers'
+    /// lengths do not depend on it.
+    #[must_use]
+    pub fn recipe(self, recipe: Recipe) -> Self {
+        Self { extents: Extents { recipe, ..self.extents }, ..self }
     }
 
     /// The bytes of `saved`.
     pub fn saved_len(&self) -> usize {
-        self.memory().len(Home::Saved)
+        self.sizes.len(self.purpose, Home::Saved)
     }
 
     /// The bytes of the workspace.
     pub fn workspace_len(&self) -> usize {
-        self.memory().len(Home::Workspace)
+        self.sizes.len(self.purpose, Home::Workspace)
     }
 
     /// Allocates [`saved_len`](Self::saved_len) bytes.
@@ -93,26 +101,12 @@ impl<'a> Layer<'a> {
         workspace: impl Into<BufferMut<'b, u8>>,
     ) -> Result<()> {
         self.check_tokens([("x", x.shape()), ("y", y.shape())])?;
-        let experts @ Experts { gate_proj, up, down, .. } = &self.experts;
+        let Experts { gate_proj, up, down, .. } = &self.experts;
         for (name, weights) in [("gate_proj", *gate_proj), ("up", Some(*up)), ("down", Some(*down))] {
             self.check_codes(name, weights, true)?;
         }
-        let buffers = self.bind(stream, Saved::Written(saved.into()), workspace.into())?;
-        let groups = self.routing.groups();
-
-        all_or_nothing(|| {
-            let x = self.routed(stream, x, &buffers, X, &[Rowwise])?;
-            let swiglu = self.activation(Swiglu::forward(buffers.write(Product)?));
-            experts.up_forward(x).groups(groups).swiglu(swiglu).run(stream, buffers.write(Units)?)?;
-
-            let directions = directions(true, !self.frozen);
-            let units = self.quantized(stream, buffers.read(Units)?, &buffers, Units, directions)?;
-            experts.down_forward(units).groups(groups).run(stream, buffers.write(Y)?)?;
-            Combine::new(buffers.read(Y)?, self.routing)
-                .gated(false)
-                .bias(experts.down_bias)
-                .run(stream, y.view_mut())
-        })
+        let steps = self.bind(stream, Saved::Written(saved.into()), workspace.into())?;
+        all_or_nothing(|| steps.forward(x, y.view_mut()))
     }
 
     /// Enqueues the backward pass. The routing, the weights, `x` and `saved` are as the forward pass left them, and
@@ -122,69 +116,15 @@ impl<'a> Layer<'a> {
         stream: &'b CudaStream,
         x: Tensor<'_>,
         dy: Tensor<'_>,
-        gradients: Gradients<'_>,
+        mut gradients: Gradients<'_>,
         saved: impl Into<Buffer<'b, u8>>,
         workspace: impl Into<BufferMut<'b, u8>>,
     ) -> Result<()> {
-        let (runs_down_dgrad, runs_up_wgrad) = (gradients.need_down_dgrad(), gradients.need_up_wgrad());
         self.check_tokens([("x", x.shape()), ("dy", dy.shape())])?;
         self.check_gradients(&gradients)?;
-        let Gradients {
-            mut dx,
-            dgates,
-            dproduct,
-            mut dup,
-            mut dgate_proj,
-            mut ddown,
-            mut dup_bias,
-            mut ddown_bias,
-            accumulate,
-        } = gradients;
-        let mut dgates = dgates.map(|dgates| dgates.into_tensor(self.routing)).transpose()?;
-        let buffers = self.bind(stream, Saved::Read(saved.into()), workspace.into())?;
-        let mut dproduct = dproduct.map_or_else(|| buffers.write(Dproduct), Ok)?;
-        let (experts, groups) = (&self.experts, self.routing.groups());
-        let wgrad = |product: GroupedGemm<'_, '_>, out: &mut WeightsMut<'_>| {
-            out.write(stream, product.groups(groups).accumulate(accumulate))
-        };
-        let dbias = |pass: BiasGrads<'_>, out: &mut Option<TensorMut<'_>>| {
-            pass.run(stream, self.routing, out.as_mut().map(ViewMut::view_mut), accumulate)
-        };
-
-        all_or_nothing(|| {
-            if runs_down_dgrad || ddown.is_some() {
-                let dy =
-                    self.routed(stream, dy, &buffers, Dy, directions(runs_down_dgrad, ddown.is_some()))?;
-                if let Some(ddown) = &mut ddown {
-                    wgrad(experts.wgrad(dy, buffers.operand(Units, &[Columnwise])?), ddown)?;
-                }
-                if runs_down_dgrad {
-                    self.down_dgrad(stream, dy, &buffers, &mut dproduct, dgates.is_some())?;
-                }
-            }
-            dbias(BiasGrads::of_up(dproduct.view()), &mut dup_bias)?;
-            dbias(self.down_bias_grads(dy, &buffers, dgates.is_some())?, &mut ddown_bias)?;
-            if let Some(dgates) = &mut dgates {
-                gate_grads(stream, self.routing, buffers.read(DgateParts)?, dgates.view_mut())?;
-            }
-            if dx.is_none() && !runs_up_wgrad {
-                return Ok(());
-            }
-
-            let directions = directions(dx.is_some(), runs_up_wgrad);
-            let dproduct = self.quantized(stream, dproduct.view(), &buffers, Dproduct, directions)?;
-            if runs_up_wgrad {
-                let x = self.x_for_wgrad(stream, x, &buffers)?;
-                for (out, is_up) in [(&mut dgate_proj, false), (&mut dup, true)] {
-                    out.iter_mut().try_for_each(|out| wgrad(experts.up_wgrad(dproduct, x, is_up), out))?;
-                }
-            }
-            if let Some(dx) = &mut dx {
-                experts.up_dgrad(dproduct).groups(groups).run(stream, buffers.write(Dx)?)?;
-                Combine::new(buffers.read(Dx)?, self.routing).gated(false).run(stream, dx.view_mut())?;
-            }
-            Ok(())
-        })
+        let steps = self.bind(stream, Saved::Read(saved.into()), workspace.into())?;
+        let mut pass = Backward::new(steps, x, dy, &mut gradients)?;
+        all_or_nothing(|| pass.run())
     }
 
     /// The product that makes `dup` of [`Gradients::dproduct`]. It is in 16 bits, for an FP8 layer too. Where the gate
@@ -198,17 +138,9 @@ impl<'a> Layer<'a> {
             .groups(self.routing.groups())
     }
 
-    fn memory(&self) -> Memory {
-        self.sizes.place(self.frozen)
-    }
-
-    fn bind<'b>(
-        &self,
-        stream: &'b CudaStream,
-        saved: Saved<'b>,
-        workspace: BufferMut<'b, u8>,
-    ) -> Result<Buffers<'b>> {
-        Buffers::bind(stream, self.extents, self.memory(), saved, workspace)
+    fn bind<'s>(&'s self, stream: &'s CudaStream, saved: Saved<'s>, workspace: BufferMut<'s, u8>) -> Result<Steps<'s>> {
+        let buffers = Buffers::bind(stream, self.extents, &self.sizes, self.purpose, saved, workspace)?;
+        Ok(Steps { stream, routing: self.routing, experts: self.experts, buffers })
     }
 
     fn check_tokens(&self, tensors: impl IntoIterator<Item = (&'static str, Shape)>) -> Result<()> {
@@ -231,7 +163,7 @@ impl<'a> Layer<'a> {
             let meaning = format_args!("the routing's choices by {times}the weights' inner size");
             checks::shape("dproduct", dproduct.shape(), self.extents.shape(Dproduct), meaning)?;
         }
-        gradients.check_parameters(&self.config, self.frozen)
+        gradients.check_parameters(&self.config, self.purpose != Purpose::Training)
     }
 
     /// Refuses FP8 weights that lack the codes which a pass reads.
@@ -251,112 +183,6 @@ impl<'a> Layer<'a> {
         let is_there = codes.iter().all(|codes| codes.part(direction).is_some());
         ensure!(is_there, Value, argument, "has no {direction:?} codes, which the {pass} pass reads");
         Ok(())
-    }
-
-    /// From `dy` through `down` and the SwiGLU.
-    fn down_dgrad(
-        &self,
-        stream: &CudaStream,
-        dy: Operand<'_>,
-        buffers: &Buffers<'_>,
-        dproduct: &mut TensorMut<'_>,
-        wants_dgates: bool,
-    ) -> Result<()> {
-        let mut swiglu = self.activation(Swiglu::backward(buffers.read(Product)?));
-        if wants_dgates {
-            let [of_units, _] = self.extents.dgate_parts();
-            swiglu = swiglu.row_scale_grads(buffers.write_columns(DgateParts, of_units)?);
-        }
-        let dgrad = self.experts.down_dgrad(dy).groups(self.routing.groups());
-        dgrad.swiglu(swiglu).run(stream, dproduct.view_mut())
-    }
-
-    /// The one pass over `dy` that the down projection's bias takes, for its own gradient and for its parts of the gates'.
-    fn down_bias_grads<'t>(
-        &'t self,
-        dy: Tensor<'t>,
-        buffers: &'t Buffers<'_>,
-        wants_dgates: bool,
-    ) -> Result<BiasGrads<'t>> {
-        let Some(bias) = self.experts.down_bias.filter(|_| wants_dgates) else {
-            return Ok(BiasGrads::of_down(dy, None));
-        };
-        let [_, of_bias] = self.extents.dgate_parts();
-        Ok(BiasGrads::of_down(dy, Some((bias, buffers.write_columns(DgateParts, of_bias)?))))
-    }
-
-    fn activation<'t>(&'t self, swiglu: Swiglu<'t>) -> Swiglu<'t> {
-        self.experts.activation(swiglu).row_scales(self.routing.row_gates())
-    }
-
-    /// The routed rows of `x`, as the second input of a wgrad, which gathers them itself if they have 16 bits.
-    fn x_for_wgrad<'t>(
-        &'t self,
-        stream: &CudaStream,
-        x: Tensor<'t>,
-        buffers: &'t Buffers<'_>,
-    ) -> Result<Operand<'t>> {
-        if self.extents.fp8 {
-            return self.routed(stream, x, buffers, X, &[Columnwise]);
-        }
-        Ok(Operand::gather(x, self.routing.row_tokens()))
-    }
-
-    /// The routed rows of `tokens`, as the first input of a product. FP8 routes them in the cast. In 16 bits the
-    /// product gathers, unless the blocks of the first product would share those loads: that saves more than a copy to
-    /// `activation` costs.
-    fn routed<'t>(
-        &'t self,
-        stream: &CudaStream,
-        tokens: Tensor<'t>,
-        buffers: &'t Buffers<'_>,
-        activation: Activation,
-        directions: &[Direction],
-    ) -> Result<Operand<'t>> {
-        let (groups, rows) = (self.routing.groups(), self.routing.row_tokens());
-        if self.extents.fp8 {
-            dispatch_codes(stream, tokens, self.routing, buffers.write_codes(activation, directions)?)?;
-            return buffers.operand(activation, directions);
-        }
-        let Extents { dtype, experts, hidden, width, .. } = self.extents;
-        let expected = groups.expected_rows().unwrap_or(rows.len());
-        let problem =
-            Problem::new(Pass::Forward, dtype, experts, expected.max(1), width, hidden.next_multiple_of(8));
-        // Only the choice of tiles matters here, which an odd width leaves alone.
-        let plan = Plan::of(&problem, &Device::of(stream.context())?);
-        if plan.config().is_none_or(|config| config.cluster == 1) {
-            return Ok(Operand::gather(tokens, rows));
-        }
-        dispatch(stream, tokens, self.routing, buffers.write(activation)?)?;
-        buffers.operand(activation, directions)
-    }
-
-    /// `rows` as an input of a product, cast first to the codes of `activation` if the layer is FP8.
-    fn quantized<'t>(
-        &self,
-        stream: &CudaStream,
-        rows: Tensor<'t>,
-        buffers: &'t Buffers<'_>,
-        activation: Activation,
-        directions: &[Direction],
-    ) -> Result<Operand<'t>> {
-        if !self.extents.fp8 {
-            return Ok(rows.into());
-        }
-        fp8::cast(rows)
-            .groups(self.routing.groups())
-            .run(stream, buffers.write_codes(activation, directions)?)?;
-        buffers.operand(activation, directions)
-    }
-}
-
-/// The forward product and dgrad read rowwise codes, and wgrad reads columnwise codes.
-fn directions(rowwise: bool, columnwise: bool) -> &'static [Direction] {
-    match (rowwise, columnwise) {
-        (true, true) => Direction::BOTH,
-        (true, false) => &[Rowwise],
-        (false, true) => &[Columnwise],
-        (false, false) => &[],
     }
 }
 

@@ -31,6 +31,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod backward;
 mod bias_grads;
 mod buffers;
 mod checks;
@@ -45,9 +46,11 @@ mod gradients;
 mod layer;
 mod memory;
 mod products;
+mod recipe;
 pub mod reference;
 mod router;
 mod routing;
+mod steps;
 
 pub use choices::{Combine, dispatch};
 #[doc(hidden)]
@@ -65,6 +68,7 @@ pub use fusewire_core::{
 pub use fusewire_grouped_gemm::{GroupedGemm, Operand};
 pub use gradients::{Gradients, WeightsMut};
 pub use layer::Layer;
+pub use recipe::Recipe;
 pub use router::Router;
 pub use routing::{ExpertId, Routing};
 

@@ -7,30 +7,54 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use fusewire_core::Direction::{Columnwise, Rowwise};
-use fusewire_core::{DType, Direction, Layout, Result, Shape};
+use fusewire_core::{DType, Direction, Layout, Result, Scaling, Shape};
 use fusewire_grouped_gemm::Swiglu;
 
 use self::Activation::*;
 use self::Step::*;
-use crate::{ExpertsConfig, Quantization, bias_grads, fp8};
+use crate::{ExpertsConfig, Quantization, Recipe, bias_grads, fp8};
 
 const ALIGNMENT: usize = 256;
 
-/// What a layer does, in the order that it does it. A product's step includes the SwiGLU or the combine after it.
+/// What a layer does, in the order that it does it. A product's step includes the activation or the combine after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Step {
     DispatchX,
     Up,
-    CastUnits,
     Down,
-    // The backward pass. Each wgrad precedes its dgrad, whose output can then overlay the columnwise codes.
+    // The backward pass. Its first product computes the units again, so only what enters the activation is saved.
     DispatchDy,
-    DownWgrad,
     DownDgrad,
+    CastUnitsAgain,
+    DownWgrad,
     CastDproduct,
     DispatchXAgain,
     UpWgrad,
     UpDgrad,
+}
+
+/// What a layer is run for, which decides the steps that it can leave out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Training,
+    /// With no wgrad.
+    Frozen,
+    /// With no backward pass.
+    Inference,
+}
+
+impl Purpose {
+    pub fn of_training(frozen: bool) -> Self {
+        if frozen { Self::Frozen } else { Self::Training }
+    }
+
+    fn runs(self, step: Step) -> bool {
+        match self {
+            Self::Training => true,
+            Self::Frozen => !matches!(step, CastUnitsAgain | DownWgrad | UpWgrad),
+            Self::Inference => step < DispatchDy,
+        }
+    }
 }
 
 /// The tensors between the steps. Each has a row for every choice.
@@ -43,6 +67,7 @@ pub(crate) enum Activation {
     Y,
     Dy,
     Dproduct,
+    UnitsAgain,
     DgateParts,
     Dx,
 }
@@ -53,29 +78,30 @@ pub(crate) type Form = Option<Direction>;
 /// A tensor, the step that writes it, and the steps that read it, in order.
 type Uses = (Activation, Form, Step, &'static [Step]);
 
+/// The products gather `x` and `dy` themselves.
 const IN_16_BITS: &[Uses] = &[
-    (X, None, DispatchX, &[Up]),
-    (Product, None, Up, &[DownDgrad]),
-    (Units, None, Up, &[Down, DownWgrad]),
+    (Product, None, Up, &[Up, DownDgrad]),
+    (Units, None, Up, &[Down]),
     (Y, None, Down, &[Down]),
-    (Dy, None, DispatchDy, &[DownWgrad, DownDgrad]),
     (DgateParts, None, DownDgrad, &[DownDgrad]),
     (Dproduct, None, DownDgrad, &[UpWgrad, UpDgrad]),
+    (UnitsAgain, None, DownDgrad, &[DownWgrad]),
     (Dx, None, UpDgrad, &[UpDgrad]),
 ];
 
 /// The backward pass has `x`, so it makes the columnwise codes itself, and they need not be saved.
 const IN_FP8: &[Uses] = &[
     (X, Some(Rowwise), DispatchX, &[Up]),
-    (Product, None, Up, &[DownDgrad]),
-    (Units, None, Up, &[CastUnits]),
-    (Units, Some(Rowwise), CastUnits, &[Down]),
-    (Units, Some(Columnwise), CastUnits, &[DownWgrad]),
+    (Product, None, Up, &[Up, DownDgrad]),
+    (Units, None, Up, &[Up]),
+    (Units, Some(Rowwise), Up, &[Down]),
     (Y, None, Down, &[Down]),
-    (Dy, Some(Columnwise), DispatchDy, &[DownWgrad]),
     (Dy, Some(Rowwise), DispatchDy, &[DownDgrad]),
+    (Dy, Some(Columnwise), DispatchDy, &[DownWgrad]),
     (DgateParts, None, DownDgrad, &[DownDgrad]),
     (Dproduct, None, DownDgrad, &[CastDproduct]),
+    (UnitsAgain, None, DownDgrad, &[CastUnitsAgain]),
+    (UnitsAgain, Some(Columnwise), CastUnitsAgain, &[DownWgrad]),
     (Dproduct, Some(Columnwise), CastDproduct, &[UpWgrad]),
     (Dproduct, Some(Rowwise), CastDproduct, &[UpDgrad]),
     (X, Some(Columnwise), DispatchXAgain, &[UpWgrad]),
@@ -95,20 +121,21 @@ pub(crate) struct Extents {
     /// Of everything that is not FP8.
     pub dtype: DType,
     pub fp8: bool,
+    pub recipe: Recipe,
 }
 
 impl Extents {
     pub fn new(config: &ExpertsConfig, rows: usize) -> Self {
         let ExpertsConfig { count: experts, hidden, inner, dtype, quantization, down_bias, .. } = *config;
         let (width, fp8) = (config.width(), quantization == Quantization::Fp8);
-        Self { rows, experts, hidden, inner, width, down_bias, dtype, fp8 }
+        Self { rows, experts, hidden, inner, width, down_bias, dtype, fp8, recipe: Recipe::default() }
     }
 
     pub fn shape(&self, activation: Activation) -> Shape {
         let (dtype, cols) = match activation {
             X | Y | Dy | Dx => (self.dtype, self.hidden),
             Product | Dproduct => (self.dtype, self.width),
-            Units => (self.dtype, self.inner),
+            Units | UnitsAgain => (self.dtype, self.inner),
             DgateParts => (DType::F32, self.dgate_parts()[1].end),
         };
         Shape::new(dtype, self.rows, cols)
@@ -121,15 +148,19 @@ impl Extents {
         [0..of_units, of_units..of_units + of_bias]
     }
 
-    pub fn layout(&self, activation: Activation) -> Result<Layout> {
-        fp8::routed_layout(self.shape(activation), self.experts)
+    pub fn layout(&self, activation: Activation, directions: &[Direction]) -> Result<Layout> {
+        let is_input_of_wgrad = matches!((activation, directions), (X | UnitsAgain, [Columnwise]));
+        let scaling = if is_input_of_wgrad { self.recipe.wgrad_scaling() } else { Scaling::Block1x128 };
+        fp8::routed_layout(self.shape(activation), scaling, self.experts)
     }
 
-    /// Scales lie after their codes.
+    /// Scales lie after their codes, with room for those of any recipe.
     fn len(&self, activation: Activation, form: Form) -> Result<usize> {
         let Some(direction) = form else { return Ok(padded_len(self.shape(activation))) };
-        let layout = self.layout(activation)?;
-        Ok(padded_len(layout.data_shape(direction)).saturating_add(padded_len(layout.scale_shape(direction))))
+        let layout = |recipe| Self { recipe, ..*self }.layout(activation, &[direction]);
+        let layouts = [layout(Recipe::Blockwise)?, layout(Recipe::TiledWgrad)?];
+        let [of_lines, of_tiles] = layouts.map(|layout| padded_len(layout.scale_shape(direction)));
+        Ok(padded_len(layouts[0].data_shape(direction)).saturating_add(of_lines.max(of_tiles)))
     }
 }
 
@@ -187,15 +218,27 @@ impl Sizes {
         Ok(Self { table, lens })
     }
 
-    /// Puts each tensor, from the largest down, at the lowest offset that is free for all its life. Frozen experts have
-    /// no wgrad, so what only a wgrad reads gets no place.
-    pub fn place(&self, frozen: bool) -> Memory {
-        let runs = |step: &&Step| !(frozen && matches!(step, DownWgrad | UpWgrad));
+    /// The bytes that a buffer needs.
+    pub fn len(&self, purpose: Purpose, home: Home) -> usize {
+        Memory::longest(&self.memories(purpose), home)
+    }
+
+    /// The places with the backward pass's casts in the epilogue of its first product, and without. Which it takes
+    /// depends on the device and on the gradients that are asked for, so the buffers have room for both.
+    pub fn memories(&self, purpose: Purpose) -> [Memory; 2] {
+        [true, false].map(|fuses_casts| self.place(purpose, fuses_casts))
+    }
+
+    /// Puts each tensor, from the largest down, at the lowest offset that is free for all its life. One that no step
+    /// reads gets no place.
+    fn place(&self, purpose: Purpose, fuses_casts: bool) -> Memory {
+        let is_fused = |step: Step| fuses_casts && matches!(step, CastUnitsAgain | CastDproduct);
+        let runs = |&&step: &&Step| purpose.runs(step) && !is_fused(step);
         let mut places = [None; _];
         for ((place, &(activation, form, first, readers)), len) in
             places.iter_mut().zip(self.table).zip(self.lens)
         {
-            let last = readers.iter().rfind(runs);
+            let (first, last) = (if is_fused(first) { DownDgrad } else { first }, readers.iter().rfind(runs));
             *place = last.map(|&last| Place { tensor: (activation, form), first, last, offset: 0, len });
         }
         places.sort_by_key(|place| Reverse(place.map(|place| place.len)));
@@ -216,8 +259,12 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    /// The bytes that a buffer needs.
-    pub fn len(&self, home: Home) -> usize {
+    /// The bytes that a buffer needs for any of `all`.
+    pub fn longest(all: &[Self], home: Home) -> usize {
+        all.iter().map(|memory| memory.len(home)).max().unwrap_or(0)
+    }
+
+    fn len(&self, home: Home) -> usize {
         let own = self.places.iter().flatten().filter(|place| place.home() == home);
         own.map(|place| place.bytes().end).max().unwrap_or(0)
     }
@@ -235,9 +282,11 @@ mod tests {
 
     use super::*;
 
-    fn memory([rows, experts, hidden, inner]: [usize; 4], fp8: bool, frozen: bool) -> Memory {
+    const PURPOSES: &[Purpose] = &[Purpose::Training, Purpose::Frozen, Purpose::Inference];
+
+    fn sizes([rows, experts, hidden, inner]: [usize; 4], fp8: bool) -> Sizes {
         let plain = Extents::new(&ExpertsConfig::new(experts, hidden, inner, DType::BF16), rows);
-        Sizes::new(&Extents { fp8, ..plain }).unwrap().place(frozen)
+        Sizes::new(&Extents { fp8, ..plain }).unwrap()
     }
 
     proptest! {
@@ -246,9 +295,10 @@ mod tests {
         /// What the views' safety rests on.
         #[test]
         fn tensors_that_are_live_together_are_disjoint_and_in_their_buffers(
-            extents in [0..999usize, 1..9usize, 0..300usize, 0..300usize], fp8: bool, frozen: bool,
+            extents in [0..999usize, 1..9usize, 0..300usize, 0..300usize], fp8: bool, fuses_casts: bool,
+            purpose in proptest::sample::select(PURPOSES),
         ) {
-            let memory = memory(extents, fp8, frozen);
+            let memory = sizes(extents, fp8).place(purpose, fuses_casts);
             for step in memory.places.iter().flatten().map(|place| place.first) {
                 for home in [Home::Saved, Home::Workspace] {
                     let is_live = |place: &&Place| (place.first..=place.last).contains(&step);
@@ -266,8 +316,8 @@ mod tests {
     #[test]
     fn qwen3s_layer_takes_what_the_manual_says() {
         let mib = |(fp8, frozen)| {
-            let memory = memory([65536, 128, 2048, 768], fp8, frozen);
-            [Home::Saved, Home::Workspace].map(|home| memory.len(home).div_ceil(1 << 20))
+            let sizes = sizes([65536, 128, 2048, 768], fp8);
+            [Home::Saved, Home::Workspace].map(|home| sizes.len(Purpose::of_training(frozen), home).div_ceil(1 << 20))
         };
         let kinds = [(false, false), (false, true), (true, false), (true, true)];
         assert_eq!(kinds.map(mib), [[288, 451], [192, 451], [254, 415], [192, 355]]);
@@ -276,6 +326,6 @@ mod tests {
     #[test]
     fn a_size_past_the_address_space_saturates() {
         let most = fusewire_core::MAX_EXTENT;
-        assert_eq!(memory([most, 1, most, most], false, false).len(Home::Workspace), usize::MAX);
+        assert_eq!(sizes([most, 1, most, most], false).len(Purpose::Training, Home::Workspace), usize::MAX);
     }
 }

@@ -17,7 +17,7 @@ DEVICE void start_accumulators(const Params& p, const WorkTile& tile, u32 consum
     UNROLL for (float& accumulator : accumulators) accumulator = 0;
   } else {
     UNROLL for (u32 first = 0; first < COUNT; first += SUBTILE_ACCUMULATORS) {
-      const u32 col = tile.col + subtile_of(consumer, first / SUBTILE_ACCUMULATORS, tile.rows).col;
+      const u32 col = column_of(tile, subtile_of(consumer, first / SUBTILE_ACCUMULATORS, tile.rows).col);
       start_from_bias<SUBTILE_ACCUMULATORS>(p, tile.problem, col, accumulators + first);
     }
   }

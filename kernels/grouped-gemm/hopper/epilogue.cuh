@@ -42,19 +42,23 @@ class TmaStoreEpilogue {
 
   // Puts a subtile into this consumer's next box, and returns which that is. `sync` joins all who read the box.
   template <class Sync> DEVICE u32 stage(u32 index, Sync sync) {
-    const u32 slot = staged++ % EPILOGUE_STAGES, m = warp_line() + lane_id() / 8 % 2 * 8;
-    Box& box = shared.epilogue[consumer].boxes[slot];
+    const u32 slot = staged++ % EPILOGUE_STAGES;
     if (threadIdx.x % WARPGROUP == 0) tma_store_wait<EPILOGUE_STAGES - 1>();
     sync();
-    // Each instruction moves this warp's 16 lines of the M side by 16 of the N side.
+    put(index, shared.epilogue[consumer].boxes[slot]);
+    fence_async_shared();
+    sync();
+    return slot;
+  }
+
+  // Each instruction moves this warp's 16 lines of the M side by 16 of the N side.
+  DEVICE void put(u32 index, Box& box) const {
+    const u32 m = warp_line() + lane_id() / 8 % 2 * 8;
     UNROLL for (u32 run = 0; run < BOX_ROWS / 16; ++run) {
       const u32 n = 16 * run + lane_id() / 16 * 8;
       uint4& own = SWAP_AB ? box.chunk(n + lane_id() % 8, m / 8) : box.chunk(m + lane_id() % 8, n / 8);
       stmatrix<SWAP_AB>(own, &pairs[SUBTILE_ACCUMULATORS / 2 * index + 4 * run]);
     }
-    fence_async_shared();
-    sync();
-    return slot;
   }
 
   DEVICE void store_subtile(const Params& p, const WorkTile& tile, const OutView& out, u32 slot, u32 index) {

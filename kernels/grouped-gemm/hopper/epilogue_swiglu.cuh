@@ -33,7 +33,7 @@ class SwigluForwardEpilogue : public TmaStoreEpilogue {
     UNROLL for (u32 top = 0; top < BLOCK_M; top += BOX_ROWS) {
       if (top >= tile.rows) break;
       const u32 slot = stage(top / BOX_ROWS, [] { sync_named<CONSUMERS * WARPGROUP>(CONSUMERS); });
-      store_subtile(p, tile, saved, slot, top / BOX_ROWS);
+      if (p.swiglu.keeps_product) store_subtile(p, tile, saved, slot, top / BOX_ROWS);
       UNROLL for (u32 i = 0; i < BOX_ROWS / STRIDE; ++i) {
         const u32 row = own_row() + i * STRIDE;
         UNROLL for (u32 first = 0; first < UNITS; first += BOX_ROWS) {
@@ -63,20 +63,22 @@ class SwigluForwardEpilogue : public TmaStoreEpilogue {
   float scales[BLOCK_M / STRIDE];
 };
 
+// Has one warp ask L2 for what the forward pass saved of a tile, from row `top` on.
+DEVICE void prefetch_saved(const Swiglu& s, const WorkTile& tile, u32 top) {
+  const u32 units = Units::in_a_row(s), unit = tile.col + lane_id() % 2 * BOX_ROWS, block = lane_id() / 2 % 2;
+  if (unit >= units || block >= Units::LINES) return;
+  const u32 col = Units::block_column(units, unit, block, BOX_ROWS);
+  NO_UNROLL for (u32 row = top + lane_id() / 4; row < tile.rows; row += WARP / 4) {
+    prefetch_to_l2(s.saved.row(token_of(tile, row)) + u64(col) * sizeof(u16));
+  }
+}
+
 // What the forward pass saved is fetched one subtile ahead, from L2, where `prefetch` has brought it.
 class SwigluBackwardEpilogue : public TmaStoreEpilogue {
  public:
   using TmaStoreEpilogue::TmaStoreEpilogue;
 
-  static DEVICE void prefetch(const Params& p, const WorkTile& tile) {
-    const Swiglu& s = p.swiglu;
-    const u32 units = Units::in_a_row(s), unit = tile.col + lane_id() % 2 * BOX_ROWS, block = lane_id() / 2 % 2;
-    if (unit >= units || block >= Units::LINES) return;
-    const u32 col = Units::block_column(units, unit, block);
-    NO_UNROLL for (u32 row = BOX_ROWS + lane_id() / 4; row < tile.rows; row += WARP / 4) {
-      prefetch_to_l2(s.saved.row(token_of(tile, row)) + u64(col) * sizeof(u16));
-    }
-  }
+  static DEVICE void prefetch(const Params& p, const WorkTile& tile) { prefetch_saved(p.swiglu, tile, BOX_ROWS); }
 
   DEVICE void begin(const Params& p, const WorkTile& tile) {
     if (unit(tile) < tile.problem.n) UNROLL for (u32 i = 0; i < EACH; ++i) fetch(p.swiglu, tile, 0, i);
@@ -100,6 +102,7 @@ class SwigluBackwardEpilogue : public TmaStoreEpilogue {
         UNROLL for (u32 line = 0; line < Units::LINES; ++line) {
           store_line<Half, true>(s.out.row(token), column(s, tile, line), grads.product.lines[line]);
         }
+        if (s.units_again.data) store_line<Half, true>(s.units_again.row(token), unit(tile), grads.units);
         store_scale_grad(s, token, unit(tile), grads.scale);
       }
     }

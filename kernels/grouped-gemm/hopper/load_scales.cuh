@@ -79,13 +79,15 @@ class ScaleProducer {
     const Problem& problem = tile.problem;
     LaneScales<BLOCK_M / WARP> a(scales_of<A>(p.a, problem, problem.m), tile.row, tile.row + tile.rows);
     auto b_view = scales_of<B>(p.b, problem, problem.n);
-    LaneScales<B::LINE_SCALES ? BLOCK_N / WARP : 1, decltype(b_view)> b(b_view, tile.col, problem.n);
+    const u32 col = column_of(tile, HALF_SCALES ? lane_id() % 2 * BOX_ROWS : 0);
+    LaneScales<B::LINE_SCALES ? BLOCK_N / WARP : 1, decltype(b_view)> b(b_view, col, problem.n);
 
     NO_UNROLL for (; next < k_blocks_of(tile); advance(), advance()) {
       a.fetch(k_block_at(tile, next)), b.fetch(k_block_at(tile, next));
       shared.scale_pipeline.producer_acquire(state);
       ScaleStage& stage = shared.scales[state.index];
-      a.put<!SWAP_AB>(stage.a, B::LINE_SCALES ? 1 : b.values[0]);
+      a.put<!SWAP_AB>(stage.a, B::LINE_SCALES || HALF_SCALES ? 1 : b.values[0]);
+      if (HALF_SCALES && lane_id() < 2) stage.b[lane_id()] = b.values[0];
       if (OUTER_SCALES) b.put_split(stage.b);
       if (B::LINE_SCALES && SWAP_AB) b.put<true>(stage.b, 1);
       arrive_as_warp(shared.stage_pipeline.full[of_stage.index]);

@@ -23,17 +23,22 @@ class RowPromotion {
   template <u32 INDEX, class Issue>
   DEVICE void multiply(const ScaleStage& stage, Subtile subtile, u32 overwrite, Issue issue) {
     issue(), wgmma_commit();
-    rows = scales_on_m(stage.a + subtile.row);
+    rows[0] = rows[1] = scales_on_m(stage.a + subtile.row);
+    UNROLL for (u32 side = 0; HALF_SCALES && side < 2; ++side) {
+      const float of_b = stage.b[subtile.col / BOX_ROWS | side];
+      rows[side].x *= of_b, rows[side].y *= of_b;
+    }
   }
 
   template <u32 COUNT> DEVICE void apply(const ScaleStage& stage, const float* partial, float* accumulators) const {
     UNROLL for (u32 i = 0; i < COUNT; ++i) {
-      accumulators[i] = fmaf(partial[i], i / 2 % 2 ? rows.y : rows.x, accumulators[i]);
+      const float2 own = rows[i / SUBTILE_ACCUMULATORS];
+      accumulators[i] = fmaf(partial[i], i / 2 % 2 ? own.y : own.x, accumulators[i]);
     }
   }
 
  private:
-  float2 rows;
+  float2 rows[2];  // for each subtile of the turn
 };
 
 // Rows and columns both have scales, as in wgrad. The tensor core forms their outer product, which takes a quarter of
@@ -79,13 +84,15 @@ class SwappedPromotion {
   DEVICE void multiply(const ScaleStage& stage, Subtile subtile, u32 overwrite, Issue issue) {
     issue(), wgmma_commit();
     if (B::LINE_SCALES) cols = scales_on_m(stage.b + subtile.col);
+    if (HALF_SCALES) cols.x = stage.b[subtile.col / BOX_ROWS];
     UNROLL for (u32 run = 0; run < AHEAD; ++run) early[run] = rows_of(stage, run);
   }
 
   template <u32 COUNT> DEVICE void apply(const ScaleStage& stage, const float* partial, float* accumulators) const {
     UNROLL for (u32 run = 0; run < COUNT / 8; ++run) {
       const float4 four = run < AHEAD ? early[run % AHEAD] : rows_of(stage, run);
-      const float rows[4] = {four.x, four.y, four.z, four.w};
+      float rows[4] = {four.x, four.y, four.z, four.w};
+      if (HALF_SCALES) UNROLL for (float& row : rows) row *= cols.x;
       UNROLL for (u32 j = 0, i = 8 * run; j < 8; ++j, ++i) {
         const float value = B::LINE_SCALES ? partial[i] * (j / 2 % 2 ? cols.y : cols.x) : partial[i];
         accumulators[i] = fmaf(value, rows[j / 4 * 2 + j % 2], accumulators[i]);

@@ -68,11 +68,11 @@ class RowSplit {
   DEVICE explicit RowSplit(u32 rows)
       : tiles(ceil_div(rows, BLOCK_M)),
         rows(rows),
-        low_steps(ceil_div(rows, M_STEP) / tiles),
-        low_tiles(tiles - ceil_div(rows, M_STEP) % tiles) {}
+        low_steps(ceil_div(rows, ROW_STEP) / tiles),
+        low_tiles(tiles - ceil_div(rows, ROW_STEP) % tiles) {}
 
   DEVICE u32 first_row(u32 tile) const {
-    return min((tile * low_steps + max(tile, low_tiles) - low_tiles) * M_STEP, rows);
+    return min((tile * low_steps + max(tile, low_tiles) - low_tiles) * ROW_STEP, rows);
   }
 
   const u32 tiles;

@@ -41,6 +41,13 @@ union EpilogueStorage {
   DirectStoreBuffer direct;
 };
 
+// Where the other block of the cluster leaves its rows' maxima: see `ForwardCodesEpilogue`.
+constexpr bool EXCHANGES_MAXIMA = EPILOGUE == Epilogue::SwigluCodes && GATES_UNITS;
+struct MaximaMailbox {
+  Pipeline<1> pipeline;
+  u32 words[EXCHANGES_MAXIMA ? BLOCK_M / 2 : 1];
+};
+
 struct SharedStorage {
   Stage stages[STAGES];
   EpilogueStorage epilogue[CONSUMERS];
@@ -50,12 +57,14 @@ struct SharedStorage {
   Pipeline<2> tile_pipeline;
   WorkTile tiles[2];
   Barrier gathered[RELAYS ? STAGES : 1];  // this block's part of a stage has landed
+  MaximaMailbox maxima;
 
   DEVICE void init() {
     stage_pipeline.init(1 + (RELAYS ? 1 : GATHERS ? LOADER_WARPS * WARP : PROMOTES), CLUSTER * CONSUMER_WARPS);
     if (RELAYS) for (Barrier& barrier : gathered) barrier.init(LOADER_WARPS * WARP);
     if (PROMOTES) scale_pipeline.init(1, CONSUMER_WARPS);
     tile_pipeline.init(1, 1 + LOADER_WARPS + CONSUMER_WARPS);
+    if (EXCHANGES_MAXIMA) maxima.pipeline.init(1, CONSUMER_WARPS);
     Barrier::publish();
   }
 };

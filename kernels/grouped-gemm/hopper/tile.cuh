@@ -16,7 +16,18 @@ constexpr bool SWAP_AB = !PROMOTES || BLOCK_M < 256;
 // Tiles are multiples of this high. Only token counts are ragged enough to be worth a mainloop for every 16 rows.
 constexpr u32 M_STEP = SWAP_AB && PASS != Pass::Wgrad ? 16 : BOX_ROWS;
 
-enum class Epilogue { DirectStore, TmaStore, Swiglu };
+enum class Epilogue { DirectStore, TmaStore, Swiglu, SwigluCodes };
+
+// Whether the epilogue computes gated units, of which a tile then has 64.
+constexpr bool GATES_UNITS =
+    (EPILOGUE == Epilogue::Swiglu || EPILOGUE == Epilogue::SwigluCodes) && PASS == Pass::Forward && GATE_UP != GateUp::None;
+// Whether the tile's halves come from those of the output, which are gate and up.
+constexpr bool PAIRS_HALVES = GATES_UNITS && GATE_UP == GateUp::Halves;
+// In FP8 each of those halves has a scale of its own.
+constexpr bool HALF_SCALES = PAIRS_HALVES && PROMOTES;
+
+// Tiles start at multiples of this in their group. Columnwise codes need whole blocks of 128 rows.
+constexpr u32 ROW_STEP = EPILOGUE == Epilogue::SwigluCodes && PASS == Pass::Dgrad ? 128 : M_STEP;
 
 // For every 64 rows of a tile, a consumer has the accumulators of one subtile of 64 x 64, at this place in the tile.
 struct Subtile {
@@ -34,10 +45,9 @@ DEVICE Subtile subtile_of(u32 consumer, u32 index, u32 rows) {
 // The first of this warp's 16 lines on the M side of a subtile.
 DEVICE u32 warp_line() { return threadIdx.x % WARPGROUP / WARP * 16; }
 
-// The output column at a place in the tile. Where those of the output are gate and up, so are the tile's halves.
+// The output column at a place in the tile.
 DEVICE u32 column_of(const WorkTile& tile, u32 col) {
-  const bool paired = EPILOGUE == Epilogue::Swiglu && PASS == Pass::Forward && GATE_UP == GateUp::Halves;
-  return paired ? tile.col / 2 + col / BOX_ROWS * (tile.problem.n / 2) : tile.col + col;
+  return PAIRS_HALVES ? tile.col / 2 + col / BOX_ROWS * (tile.problem.n / 2) : tile.col + col;
 }
 
 DEVICE u32 k_blocks_of(const WorkTile& tile) { return ceil_div(tile.problem.k, BLOCK_K); }

@@ -84,7 +84,7 @@ impl Parameters<DeviceTensor> {
             None => self.weights.each_ref().map(|stack| stack.view().into()),
         };
         let biases = self.biases.as_ref().map(|biases| biases.each_ref().map(View::view));
-        Layer::with_experts(routing, describe(weights, biases))
+        Ok(Layer::with_experts(routing, describe(weights, biases))?.recipe(Recipe::TiledWgrad))
     }
 
     /// Some units of one expert. They make an expert of their own.

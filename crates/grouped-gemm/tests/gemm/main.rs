@@ -1,6 +1,7 @@
 //! Grouped GEMM: the reference, the choice of config, the kernels' variants, and the kernels against the reference.
 
 mod case;
+mod codes;
 #[cfg(feature = "cutlass")]
 mod cutlass;
 mod fusions;

@@ -1,0 +1,82 @@
+//! The forward pass of a layer, and the steps that the backward pass shares with it.
+
+use fusewire_core::Direction::Rowwise;
+use fusewire_core::cudarc::driver::CudaStream;
+use fusewire_core::{Direction, Result, Tensor, TensorMut};
+use fusewire_grouped_gemm::{Operand, Swiglu};
+
+use crate::buffers::Buffers;
+use crate::memory::Activation::{self, *};
+use crate::{Combine, Experts, Routing, dispatch_codes, fp8};
+
+/// All that a step of either pass works with.
+pub(crate) struct Steps<'s> {
+    pub stream: &'s CudaStream,
+    pub routing: &'s Routing,
+    pub experts: Experts<'s>,
+    pub buffers: Buffers<'s>,
+}
+
+impl Steps<'_> {
+    pub fn forward(&self, x: Tensor<'_>, y: TensorMut<'_>) -> Result<()> {
+        let Self { stream, routing, experts, buffers } = self;
+        let units = self.through_up(self.routed(x, X, &[Rowwise])?)?;
+        experts.down_forward(units).groups(routing.groups()).run(stream, buffers.write(Y)?)?;
+        Combine::new(buffers.read(Y)?, routing).gated(false).bias(experts.down_bias).run(stream, y)
+    }
+
+    /// From the routed `x` to the units. FP8 casts them in the same epilogue where it can, to the same bytes.
+    fn through_up<'t>(&'t self, x: Operand<'t>) -> Result<Operand<'t>> {
+        let Self { stream, routing, experts, buffers } = self;
+        let up = || {
+            let swiglu = Swiglu::forward(buffers.write(Product)?).scratch(!buffers.saves(Product));
+            Result::<_>::Ok(experts.up_forward(x).groups(routing.groups()).swiglu(self.activation(swiglu)))
+        };
+        let codes = || buffers.write_codes(Units, &[Rowwise]);
+        if buffers.is_fp8() && up()?.plan(stream, codes()?)?.can_quantize() {
+            up()?.run(stream, codes()?)?;
+            return buffers.operand(Units, &[Rowwise]);
+        }
+        up()?.run(stream, buffers.write(Units)?)?;
+        self.quantized(buffers.read(Units)?, Units, &[Rowwise])
+    }
+
+    pub fn activation<'t>(&'t self, swiglu: Swiglu<'t>) -> Swiglu<'t> {
+        self.experts.activation(swiglu).row_scales(self.routing.row_gates())
+    }
+
+    /// The routed rows of `tokens`, as an input of a product. In 16 bits the product gathers them. FP8 routes them in the
+    /// cast, to these directions of the codes of `activation`.
+    pub fn routed<'t>(
+        &'t self,
+        tokens: Tensor<'t>,
+        activation: Activation,
+        directions: &[Direction],
+    ) -> Result<Operand<'t>> {
+        let Self { stream, routing, buffers, .. } = self;
+        if !buffers.is_fp8() {
+            return Ok(Operand::gather(tokens, routing.row_tokens()));
+        }
+        if !directions.is_empty() {
+            dispatch_codes(stream, tokens, routing, buffers.write_codes(activation, directions)?)?;
+        }
+        buffers.operand(activation, directions)
+    }
+
+    /// `rows` as an input of a product, cast first to these directions of the codes of `activation` if the layer is FP8.
+    pub fn quantized<'t>(
+        &'t self,
+        rows: Tensor<'t>,
+        activation: Activation,
+        directions: &[Direction],
+    ) -> Result<Operand<'t>> {
+        let Self { stream, routing, buffers, .. } = self;
+        if !buffers.is_fp8() {
+            return Ok(rows.into());
+        }
+        if !directions.is_empty() {
+            fp8::cast(rows).groups(routing.groups()).run(stream, buffers.write_codes(activation, directions)?)?;
+        }
+        buffers.operand(activation, directions)
+    }
+}
