@@ -30,7 +30,8 @@ using Mainloop = Either<PROMOTES, MainloopFp8<Promotion>, Mainloop16>;
 using SwigluEpilogue = Either<PASS == Pass::Forward, SwigluForwardEpilogue, SwigluBackwardEpilogue>;
 using CodesEpilogue = Either<PASS == Pass::Forward, ForwardCodesEpilogue, BackwardCodesEpilogue>;
 using ChosenEpilogue = Either<EPILOGUE == Epilogue::DirectStore, DirectStoreEpilogue,
-                              Either<EPILOGUE == Epilogue::TmaStore, TmaStoreEpilogue, Either<EPILOGUE == Epilogue::Swiglu, SwigluEpilogue, CodesEpilogue>>>;
+                              Either<EPILOGUE == Epilogue::TmaStore, TmaStoreEpilogue,
+                                     Either<EPILOGUE == Epilogue::Swiglu, SwigluEpilogue, CodesEpilogue>>>;
 
 // The block starts with 168 registers a thread. Warps 2 and 3 need more where they gather.
 constexpr u32 PRODUCER_REGISTERS = GATHERS ? 56 : 40, CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;

@@ -165,7 +165,10 @@ impl Workload {
 
     /// Whether it is a whole expert layer.
     pub fn is_layer(&self) -> bool {
-        matches!(self.op.as_str(), "moe_layer" | "moe_layer_fp8" | "moe_layer_fp8_cast")
+        matches!(
+            self.op.as_str(),
+            "moe_layer" | "moe_layer_fp8" | "moe_layer_fp8_blockwise" | "moe_layer_fp8_cast"
+        )
     }
 
     /// The floating-point operations of a GEMM, or of a layer's six.

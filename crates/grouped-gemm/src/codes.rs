@@ -26,7 +26,8 @@ mirror!(CodesRecord { rowwise, columnwise, units, units_scaling, unused });
 impl CodesRecord {
     pub fn bind<'a>(call: &mut Call<'a>, out: Codes<'a>, units: Option<Codes<'a>>) -> Result<Self> {
         let [rowwise, columnwise] = call.write_quantized("out", out)?.sides;
-        let units_scaling = units.as_ref().map_or(Scaling::Block1x128, |units| units.layout().scaling()) as u32;
+        let units_scaling =
+            units.as_ref().map_or(Scaling::Block1x128, |units| units.layout().scaling()) as u32;
         let units = units.map(|units| call.write_quantized("unit_codes", units)).transpose()?;
         let units = units.unwrap_or_default().sides[Direction::Columnwise as usize];
         Ok(Self { rowwise, columnwise, units, units_scaling, unused: 0 })
@@ -47,7 +48,12 @@ pub(crate) fn source_of(codes: &Codes<'_>) -> Shape {
 pub(crate) fn check_out(out: &Codes<'_>, pass: Pass, groups: usize) -> Result<()> {
     check_layout("out", out.layout(), Scaling::Block1x128, groups)?;
     let is_written = pass == Pass::Dgrad || out.part(Direction::Columnwise).is_none();
-    ensure!(is_written, Value, "out", "has a Columnwise part, but the forward pass writes only Rowwise codes");
+    ensure!(
+        is_written,
+        Value,
+        "out",
+        "has a Columnwise part, but the forward pass writes only Rowwise codes"
+    );
     Ok(())
 }
 
@@ -62,7 +68,8 @@ pub(crate) fn check_units(units: &Codes<'_>, groups: usize) -> Result<()> {
 }
 
 fn check_layout(argument: &'static str, layout: Layout, scaling: Scaling, groups: usize) -> Result<()> {
-    let wanted = Layout::grouped(Shape { dtype: DType::E4M3, ..layout.shape() }, scaling, Grouping::Routed(groups))?;
+    let wanted =
+        Layout::grouped(Shape { dtype: DType::E4M3, ..layout.shape() }, scaling, Grouping::Routed(groups))?;
     ensure!(layout == wanted, Value, argument, "is {layout}, but must be {wanted}");
     Ok(())
 }

@@ -142,7 +142,8 @@ impl Config {
         let scales = scale_stages * (self.tile_rows + of_cols) * size_of::<f32>();
         let barriers_and_queue = 16 * (self.stages + scale_stages) + 144;
         let maxima = 16 + self.tile_rows * size_of::<u16>();
-        (self.stages * stage + 2 * epilogue_stages * BOX + scales + barriers_and_queue + maxima).next_multiple_of(1024)
+        (self.stages * stage + 2 * epilogue_stages * BOX + scales + barriers_and_queue + maxima)
+            .next_multiple_of(1024)
     }
 
     /// Two where they fit, so that one is filled while the other is stored.

@@ -34,7 +34,9 @@ impl BoundGemm<'_> {
     pub fn launch(mut self, stream: &CudaStream) -> Result<()> {
         let plan = self.plan();
         if self.request.quantizes && !plan.can_quantize() {
-            return Err(Error::Unsupported(format!("out is FP8, which needs the Hopper kernel's epilogue: {plan}")));
+            return Err(Error::Unsupported(format!(
+                "out is FP8, which needs the Hopper kernel's epilogue: {plan}"
+            )));
         }
         if plan.is_fallback() {
             warn_once(plan);

@@ -2,7 +2,8 @@
 
 use fusewire_core::kernel::{Call, Matrix, QuantizedRecord, Side, StoredRecord, TILE, Table, TensorMap};
 use fusewire_core::{
-    Buffer, DType, Direction, Error, Layout, List, Quantized, Result, Rule, Scaling, Shape, Shaped, StoredWeights, Tensor, TensorMut,
+    Buffer, DType, Direction, Error, Layout, List, Quantized, Result, Rule, Scaling, Shape, Shaped,
+    StoredWeights, Tensor, TensorMut,
 };
 
 use crate::plan::Obstacle;
@@ -285,7 +286,9 @@ impl<'a> Output<'a, '_> {
         match self {
             Self::Tensor(tensor) => Ok(Bound::buffer(call.write(argument, tensor)?, role)),
             Self::List(list) => Ok(Bound::list(&call.write_list(argument, list)?, |matrix| matrix)),
-            Self::Quantized(_) => Err(Error::invalid(argument, Rule::DType, "is FP8, but only a swiglu's can be".into())),
+            Self::Quantized(_) => {
+                Err(Error::invalid(argument, Rule::DType, "is FP8, but only a swiglu's can be".into()))
+            }
         }
     }
 }

@@ -148,7 +148,8 @@ impl Request {
             Pass::Forward => Config { cluster: 2, ..config },
             _ => Config { tile_rows: config.tile_rows.next_multiple_of(128), ..config },
         };
-        let fits = |&stages: &usize| Config { stages, ..config }.epilogue_stages(false, &self.device) == Some(2);
+        let fits =
+            |&stages: &usize| Config { stages, ..config }.epilogue_stages(false, &self.device) == Some(2);
         Config { stages: (2..=config.stages).rfind(fits).unwrap_or(2), ..config }
     }
 
@@ -244,7 +245,9 @@ impl fmt::Display for Plan {
             Choice::Hopper(config, Epilogue::DirectStore) => write!(f, "{config}; direct store"),
             Choice::Hopper(config, Epilogue::TmaStore) => write!(f, "{config}; TMA store"),
             Choice::Hopper(config, Epilogue::Swiglu) => write!(f, "{config}; SwiGLU in the epilogue"),
-            Choice::Hopper(config, Epilogue::SwigluCodes) => write!(f, "{config}; SwiGLU and cast in the epilogue"),
+            Choice::Hopper(config, Epilogue::SwigluCodes) => {
+                write!(f, "{config}; SwiGLU and cast in the epilogue")
+            }
         }?;
         if self.separate_swiglu {
             write!(f, "; SwiGLU as a second kernel")?;
@@ -269,7 +272,10 @@ impl fmt::Display for Obstacle {
             Self::Accumulate => write!(f, "accumulate is on"),
             Self::Fp8Swiglu => write!(f, "only 16-bit products and FP8 outputs fuse it"),
             Self::CodesFromLines => write!(f, "an FP8 output needs FP8 weights whose rows share scales"),
-            Self::PartialSwiglu => write!(f, "its units are no multiple of 64 (128 for FP8 gradients), or its rows are unaligned"),
+            Self::PartialSwiglu => write!(
+                f,
+                "its units are no multiple of 64 (128 for FP8 gradients), or its rows are unaligned"
+            ),
         }
     }
 }

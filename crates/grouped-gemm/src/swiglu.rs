@@ -4,17 +4,18 @@ use bytemuck::{Pod, Zeroable};
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{
-    Block, Call, ClampRecord, Coverage, Function, GroupsRecord, Kernel, Matrix, Program, TILE, activation_name,
+    Block, Call, ClampRecord, Coverage, Function, GroupsRecord, Kernel, Matrix, Program, TILE,
+    activation_name,
 };
 use fusewire_core::{
-    Activation, Buffer, DType, Groups, Nonlinearity, Quantized, Result, Shape, Shaped, Tensor, TensorMut, constants, embed,
-    ensure, mirror, variants,
+    Activation, Buffer, DType, Groups, Nonlinearity, Quantized, Result, Shape, Shaped, Tensor, TensorMut,
+    constants, embed, ensure, mirror, variants,
 };
 
 use crate::codes::{self, Codes, CodesRecord};
 use crate::operand::Role;
-use crate::{Output, Pass};
 use crate::variant::{self, Product};
+use crate::{Output, Pass};
 
 /// The gated unit `silu(a) * b` of an expert, or another [activation](Self::nonlinearity), for [`GroupedGemm::swiglu`](crate::GroupedGemm::swiglu).
 ///
@@ -112,7 +113,8 @@ impl<'a> Swiglu<'a> {
         let (mut call, saved, form) = (Call::new(stream)?, self.saved.shape(), self.form());
         units.shape().must_be("units", units_of(saved, self.nonlinearity, self.interleaved)?)?;
         let out = call.write("units", units)?;
-        let params = Params { swiglu: self.record(&mut call, out)?, groups: call.groups(groups, saved.rows)? };
+        let params =
+            Params { swiglu: self.record(&mut call, out)?, groups: call.groups(groups, saved.rows)? };
         // SAFETY: both are bound to the call, with the rows of `saved`.
         unsafe { SwigluPass::load(&call, saved.dtype, form, Pass::Forward, params)?.launch(&call) }
     }
@@ -131,7 +133,8 @@ impl<'a> Swiglu<'a> {
             parts.shape().must_be("row_scale_grads", wanted)?;
         }
         ensure!(!self.is_scratch || pass == Pass::Forward, Value, "scratch", "belongs to Swiglu::forward");
-        let (in_16_bits, in_fp8) = (self.units.as_ref().map(Shaped::shape), self.unit_codes.as_ref().map(codes::source_of));
+        let (in_16_bits, in_fp8) =
+            (self.units.as_ref().map(Shaped::shape), self.unit_codes.as_ref().map(codes::source_of));
         for (name, shape) in [("units", in_16_bits), ("unit_codes", in_fp8)] {
             let Some(shape) = shape else { continue };
             ensure!(pass == Pass::Dgrad, Value, name, "belongs to Swiglu::backward");
@@ -158,7 +161,12 @@ impl<'a> Swiglu<'a> {
     /// Checks what is FP8 among `out` and the units.
     pub(crate) fn check_codes(&self, pass: Pass, out: &Output<'_, '_>, groups: usize) -> Result<()> {
         let Output::Quantized(out) = out else {
-            ensure!(self.unit_codes.is_none(), DType, "unit_codes", "is given, but out has 16 bits: use units");
+            ensure!(
+                self.unit_codes.is_none(),
+                DType,
+                "unit_codes",
+                "is given, but out has 16 bits: use units"
+            );
             return Ok(());
         };
         ensure!(self.units.is_none(), DType, "units", "is given, but out is FP8: use unit_codes");
@@ -169,11 +177,17 @@ impl<'a> Swiglu<'a> {
     pub(crate) fn bind(mut self, call: &mut Call<'a>, out: Output<'a, '_>) -> Result<BoundSwiglu> {
         let (is_forward, inputs) = (matches!(self.saved, Saved::Written(_)), self.form().inputs());
         let (out, codes) = match out {
-            Output::Quantized(out) => (Matrix::default(), Some(CodesRecord::bind(call, out, self.unit_codes.take())?)),
+            Output::Quantized(out) => {
+                (Matrix::default(), Some(CodesRecord::bind(call, out, self.unit_codes.take())?))
+            }
             out => (out.bind(call, "out", Role::Tokens)?.record.side.data, None),
         };
         let record = self.record(call, out)?;
-        let product = if is_forward || codes.is_some() { record.saved } else { Matrix { cols: out.cols / inputs, ..out } };
+        let product = if is_forward || codes.is_some() {
+            record.saved
+        } else {
+            Matrix { cols: out.cols / inputs, ..out }
+        };
         Ok(BoundSwiglu { record, codes, product })
     }
 
@@ -182,13 +196,16 @@ impl<'a> Swiglu<'a> {
             Saved::Written(saved) => call.write("saved", saved)?,
             Saved::Read(saved) => call.read("saved", saved)?,
         };
-        let mut if_wanted = |name, out: Option<_>| out.map_or(Ok(Matrix::default()), |out| call.write(name, out));
+        let mut if_wanted =
+            |name, out: Option<_>| out.map_or(Ok(Matrix::default()), |out| call.write(name, out));
         Ok(SwigluRecord {
             saved,
             out,
             units_again: if_wanted("units", self.units)?,
             scale_grads: if_wanted("row_scale_grads", self.scale_grads)?,
-            scales: self.scales.map_or(Ok(0), |all| call.read_buffer("row_scales", all, saved.rows as usize))?,
+            scales: self
+                .scales
+                .map_or(Ok(0), |all| call.read_buffer("row_scales", all, saved.rows as usize))?,
             clamp: self.nonlinearity.clamp_record(),
             keeps_product: (!self.is_scratch).into(),
             unused: 0,
@@ -315,7 +332,12 @@ impl SwigluPass {
     }
 
     fn load(call: &Call<'_>, dtype: DType, form: Form, pass: Pass, params: Params) -> Result<Self> {
-        let config = Config { dtype, form, backward: pass == Pass::Dgrad, aligned: params.swiglu.has_runs_of(8, form) };
+        let config = Config {
+            dtype,
+            form,
+            backward: pass == Pass::Dgrad,
+            aligned: params.swiglu.has_runs_of(8, form),
+        };
         Ok(Self(call.load(config)?, params))
     }
 

@@ -338,7 +338,8 @@ fn quantizing(products: &[Product]) -> Vec<Hopper> {
     for &product in products.iter().filter(plain) {
         for (form, tokens) in Form::SAMPLES.map(|form| (form, 1024)).into_iter().chain(heights) {
             let problem = Problem::new(product.pass, DType::E4M3, 128, 128 * tokens, 4096, 4096);
-            let request = Request { swiglu: Some(true), quantizes: true, ..Request::plain(problem, Device::H100) };
+            let request =
+                Request { swiglu: Some(true), quantizes: true, ..Request::plain(problem, Device::H100) };
             if let Choice::Hopper(config, epilogue) = request.plan().kernel {
                 all.push(Hopper::new(Product { form, ..product }, config, epilogue, &Device::H100));
             }

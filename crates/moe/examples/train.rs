@@ -1,4 +1,4 @@
-//! Trains a small layer to imitate another, once in BF16 and once in FP8, and prints both loss curves.
+//! Trains a small layer to imitate another, in BF16 and by each FP8 recipe, and prints the loss curves.
 //!
 //! The loss and the optimizer are on the host, to keep the example short. The router is a fixed random draw.
 
@@ -54,8 +54,8 @@ fn upload(stream: &Arc<CudaStream>, shape: Shape, values: &[f32]) -> Result<Devi
     DeviceTensor::upload(stream, &HostTensor::from_fn(shape, |row, col| values[row * shape.cols + col]))
 }
 
-/// Returns the mean squared error before each step.
-fn train(stream: &Arc<CudaStream>, fp8: bool) -> Result<Vec<f32>> {
+/// Returns the mean squared error before each step. With no recipe it trains in BF16.
+fn train(stream: &Arc<CudaStream>, fp8: Option<Recipe>) -> Result<Vec<f32>> {
     let mut rng = SmallRng::seed_from_u64(0);
     let [teacher, mut student] = [(); 2].map(|()| STACKS.map(|shape| Parameter::new(shape, &mut rng)));
     let on_device = |weights: &Parameter| upload(stream, weights.shape, &weights.values);
@@ -87,10 +87,10 @@ fn train(stream: &Arc<CudaStream>, fp8: bool) -> Result<Vec<f32>> {
         let target = y.download(stream)?;
 
         let [up, down] = [on_device(&student[0])?, on_device(&student[1])?];
-        let layer = if fp8 {
+        let layer = if let Some(recipe) = fp8 {
             quantize_weights(stream, up.view(), up_codes.view_mut())?;
             quantize_weights(stream, down.view(), down_codes.view_mut())?;
-            Layer::new(&routing, up_codes.view(), down_codes.view())?
+            Layer::new(&routing, up_codes.view(), down_codes.view())?.recipe(recipe)
         } else {
             Layer::new(&routing, up.view(), down.view())?
         };
@@ -111,10 +111,12 @@ fn train(stream: &Arc<CudaStream>, fp8: bool) -> Result<Vec<f32>> {
 
 fn main() -> anyhow::Result<()> {
     let stream = open_gpu(0)?.default_stream();
-    let (bf16, fp8) = (train(&stream, false)?, train(&stream, true)?);
-    println!("step     BF16      FP8");
+    let bf16 = train(&stream, None)?;
+    let blockwise = train(&stream, Some(Recipe::Blockwise))?;
+    let tiled = train(&stream, Some(Recipe::TiledWgrad))?;
+    println!("step       BF16  Blockwise TiledWgrad");
     for step in (0..STEPS).step_by(25) {
-        println!("{step:4} {:8.5} {:8.5}", bf16[step], fp8[step]);
+        println!("{step:4} {:10.5} {:10.5} {:10.5}", bf16[step], blockwise[step], tiled[step]);
     }
     Ok(())
 }

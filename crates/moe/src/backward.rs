@@ -120,7 +120,9 @@ fn through_down<'t>(
     let dgrad = down_dgrad(steps, needs, dy)?;
     match given {
         Some(given) => dgrad.run(stream, given.view_mut()).map(|()| Some(View::view(&*given))),
-        None if buffers.fuses_casts() => dgrad.run(stream, buffers.write_codes(Dproduct, needs.dproduct)?).map(|()| None),
+        None if buffers.fuses_casts() => {
+            dgrad.run(stream, buffers.write_codes(Dproduct, needs.dproduct)?).map(|()| None)
+        }
         None => dgrad.run(stream, buffers.write(Dproduct)?).and_then(|()| buffers.read(Dproduct).map(Some)),
     }
 }

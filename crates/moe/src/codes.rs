@@ -6,8 +6,8 @@ use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{Block, Call, Coverage, Kernel, Matrix, Program, Side};
 use fusewire_core::reference::ScaleRule;
 use fusewire_core::{
-    DType, Direction, Quantized, Result, Scaling, Shaped, Tensor, TensorMut, constants, embed, ensure, mirror,
-    variants,
+    DType, Direction, Quantized, Result, Scaling, Shaped, Tensor, TensorMut, constants, embed, ensure,
+    mirror, variants,
 };
 
 use crate::{Routing, checks, fp8};
@@ -28,7 +28,8 @@ pub fn dispatch_codes(
 ) -> Result<()> {
     x.shape().must_hold("x", &[DType::BF16])?;
     let rows = checks::tokens(x.shape(), routing.tokens(), routing.top_k())?;
-    let scaling = if out.part(Direction::Rowwise).is_some() { Scaling::Block1x128 } else { out.layout().scaling() };
+    let scaling =
+        if out.part(Direction::Rowwise).is_some() { Scaling::Block1x128 } else { out.layout().scaling() };
     let (layout, wanted) = (out.layout(), fp8::routed_layout(rows, scaling, routing.groups().count())?);
     ensure!(layout == wanted, Value, "out", "is {layout}, but must be {wanted}");
     if out.part(Direction::Columnwise).is_some() {

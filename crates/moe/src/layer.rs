@@ -48,7 +48,14 @@ impl<'a> Layer<'a> {
     pub fn with_experts(routing: &'a Routing, experts: Experts<'a>) -> Result<Self> {
         let config = experts.config(routing.groups().count())?;
         let extents = Extents::new(&config, routing.choice_rows().len());
-        Ok(Self { routing, experts, config, extents, sizes: Sizes::new(&extents)?, purpose: Purpose::Training })
+        Ok(Self {
+            routing,
+            experts,
+            config,
+            extents,
+            sizes: Sizes::new(&extents)?,
+            purpose: Purpose::Training,
+        })
     }
 
     /// Says that the experts are not trained. The workspace can then be shorter, and the backward pass refuses the weights'
@@ -138,7 +145,12 @@ impl<'a> Layer<'a> {
             .groups(self.routing.groups())
     }
 
-    fn bind<'s>(&'s self, stream: &'s CudaStream, saved: Saved<'s>, workspace: BufferMut<'s, u8>) -> Result<Steps<'s>> {
+    fn bind<'s>(
+        &'s self,
+        stream: &'s CudaStream,
+        saved: Saved<'s>,
+        workspace: BufferMut<'s, u8>,
+    ) -> Result<Steps<'s>> {
         let buffers = Buffers::bind(stream, self.extents, &self.sizes, self.purpose, saved, workspace)?;
         Ok(Steps { stream, routing: self.routing, experts: self.experts, buffers })
     }

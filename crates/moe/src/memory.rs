@@ -317,7 +317,8 @@ mod tests {
     fn qwen3s_layer_takes_what_the_manual_says() {
         let mib = |(fp8, frozen)| {
             let sizes = sizes([65536, 128, 2048, 768], fp8);
-            [Home::Saved, Home::Workspace].map(|home| sizes.len(Purpose::of_training(frozen), home).div_ceil(1 << 20))
+            [Home::Saved, Home::Workspace]
+                .map(|home| sizes.len(Purpose::of_training(frozen), home).div_ceil(1 << 20))
         };
         let kinds = [(false, false), (false, true), (true, false), (true, true)];
         assert_eq!(kinds.map(mib), [[288, 451], [192, 451], [254, 415], [192, 355]]);

@@ -3,7 +3,7 @@
 use fusewire_core::Scaling;
 
 /// Which elements share a scale in an FP8 [`Layer`](crate::Layer). All codes are E4M3 and all scales are powers of two.
-/// The recipes differ only in the weights' gradients.
+/// The recipes differ only in the weights' gradients. [`Fp8Step`](crate::reference::Fp8Step) is their specification.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Recipe {
@@ -17,8 +17,7 @@ pub enum Recipe {
 
 impl Recipe {
     /// The scales of wgrad's second input.
-    #[doc(hidden)]
-    pub fn wgrad_scaling(self) -> Scaling {
+    pub(crate) fn wgrad_scaling(self) -> Scaling {
         match self {
             Self::Blockwise => Scaling::Block1x128,
             Self::TiledWgrad => Scaling::Block128x128,

@@ -1,10 +1,12 @@
 //! The layer on the CPU, in FP64. It needs no CUDA, and is the specification of the kernels.
 
 mod expert;
+mod fp8;
 mod matrix;
 mod step;
 
 pub use expert::{ChoiceGradients, Expert};
+pub use fp8::Fp8Step;
 use fusewire_core::{HostTensor, Result, Shape, Shaped, ensure};
 pub use step::{Step, Wanted, forward};
 

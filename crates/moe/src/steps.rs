@@ -75,7 +75,9 @@ impl Steps<'_> {
             return Ok(rows.into());
         }
         if !directions.is_empty() {
-            fp8::cast(rows).groups(routing.groups()).run(stream, buffers.write_codes(activation, directions)?)?;
+            fp8::cast(rows)
+                .groups(routing.groups())
+                .run(stream, buffers.write_codes(activation, directions)?)?;
         }
         buffers.operand(activation, directions)
     }

@@ -61,15 +61,15 @@ class BackwardCodesEpilogue : public BandEpilogue {
       const Band band{tile.problem.start + tile.row + top, min(tile.rows - top, BAND),
                       tile.problem.padded_start + tile.row + top, tile.col};
       const Saved saved = fetch(p.swiglu, band);
-      with_constant<BAND, round_up(BLOCK_M, BAND)>(top + 1, [&](auto end) {
-        stage_band<decltype(end)::VALUE - BAND>(tile);
-      });
+      with_constant<BAND, round_up(BLOCK_M, BAND)>(top + 1,
+                                                   [&](auto end) { stage_band<decltype(end)::VALUE - BAND>(tile); });
       const Values values = differentiate(p.swiglu, tile, top, band, saved);
       sync();
       put_maxima(p.codes, values);
       sync();
       UNROLL for (u32 first = 0; first < BandScales::SETS * BAND; first += 2 * CONSUMER_THREADS) {
-        if (const u32 line = first + 2 * thread(); line < BandScales::SETS * BAND) settle(p, band, line / BAND, line % BAND);
+        if (const u32 line = first + 2 * thread(); line < BandScales::SETS * BAND)
+          settle(p, band, line / BAND, line % BAND);
       }
       sync();
       store_codes(p, band, values);

@@ -61,7 +61,8 @@ struct SharedStorage {
 
   DEVICE void init() {
     stage_pipeline.init(1 + (RELAYS ? 1 : GATHERS ? LOADER_WARPS * WARP : PROMOTES), CLUSTER * CONSUMER_WARPS);
-    if (RELAYS) for (Barrier& barrier : gathered) barrier.init(LOADER_WARPS * WARP);
+    if (RELAYS)
+      for (Barrier& barrier : gathered) barrier.init(LOADER_WARPS * WARP);
     if (PROMOTES) scale_pipeline.init(1, CONSUMER_WARPS);
     tile_pipeline.init(1, 1 + LOADER_WARPS + CONSUMER_WARPS);
     if (EXCHANGES_MAXIMA) maxima.pipeline.init(1, CONSUMER_WARPS);

@@ -19,8 +19,8 @@ constexpr u32 M_STEP = SWAP_AB && PASS != Pass::Wgrad ? 16 : BOX_ROWS;
 enum class Epilogue { DirectStore, TmaStore, Swiglu, SwigluCodes };
 
 // Whether the epilogue computes gated units, of which a tile then has 64.
-constexpr bool GATES_UNITS =
-    (EPILOGUE == Epilogue::Swiglu || EPILOGUE == Epilogue::SwigluCodes) && PASS == Pass::Forward && GATE_UP != GateUp::None;
+constexpr bool GATES_UNITS = (EPILOGUE == Epilogue::Swiglu || EPILOGUE == Epilogue::SwigluCodes) &&
+                             PASS == Pass::Forward && GATE_UP != GateUp::None;
 // Whether the tile's halves come from those of the output, which are gate and up.
 constexpr bool PAIRS_HALVES = GATES_UNITS && GATE_UP == GateUp::Halves;
 // In FP8 each of those halves has a scale of its own.

@@ -9,7 +9,49 @@ const FIRST_LAYER_CAST: &str = "transpose/cast.cu [INPUT=BF16 OUTPUT=E4M3 FUSION
 
 /// The names that `name` stands for in `recording`.
 pub fn of(name: &str, recording: &str) -> Vec<String> {
-    of_gemm(name).unwrap_or_else(|| of_cast(name, recording))
+    let mut names = of_gemm(name).unwrap_or_else(|| of_cast(name, recording));
+    if name.contains("hopper_gemm.cu") && name.contains(" R_INPUT=") {
+        names.extend(with_shared_gather(name));
+        names.extend(recording.contains(FIRST_LAYER).then(|| in_the_layer(name)).flatten());
+    }
+    names
+}
+
+fn value_of<'a>(name: &'a str, constant: &str) -> &'a str {
+    name.split([' ', '[', ']']).find_map(|pair| pair.strip_prefix(constant)?.strip_prefix('=')).unwrap_or("")
+}
+
+fn with(name: &str, changes: &[(&str, &str)]) -> String {
+    changes.iter().fold(name.into(), |name, (constant, value)| {
+        name.replace(&format!(" {constant}={}", value_of(&name, constant)), &format!(" {constant}={value}"))
+    })
+}
+
+/// The first release had no cluster where the first input is gathered.
+fn with_shared_gather(name: &str) -> Option<String> {
+    let can_share = value_of(name, "R_STORAGE") == "Storage::Gathered" && value_of(name, "TILE_ROWS") != "64";
+    can_share.then(|| with(name, &[("CLUSTER", "2")]))
+}
+
+/// What the layer has in place of one of its first products. It now gathers where it copied, and casts in the epilogue.
+fn in_the_layer(name: &str) -> Option<String> {
+    if value_of(name, "R_STORAGE") != "Storage::Packed" || value_of(name, "C_STORAGE") == "Storage::Gathered"
+    {
+        return None;
+    }
+    if value_of(name, "R_INPUT") != "E4M3" {
+        return Some(with(name, &[("R_STORAGE", "Storage::Gathered")]));
+    }
+    let is_forward = value_of(name, "PASS") == "Pass::Forward";
+    let [rows, stages, bytes] = match (is_forward, value_of(name, "TILE_ROWS")) {
+        (true, "64") => ["64", "8", "232448"],
+        (true, "192") => ["192", "4", "199680"],
+        (_, "64" | "128") => ["128", "6", "232448"],
+        _ => ["256", "4", "232448"],
+    };
+    let cluster = if is_forward { "2" } else { value_of(name, "CLUSTER") };
+    let tiles = [("TILE_ROWS", rows), ("STAGES", stages), ("SHARED_BYTES", bytes), ("CLUSTER", cluster)];
+    Some(with(&with(name, &tiles), &[("EXIT", "Epilogue::SwigluCodes"), ("EXIT_BOXES", "2")]))
 }
 
 /// The first release's highest FP8 tiles with a scale for every line of B. Those scales now take 3 KiB more, and
@@ -39,8 +81,9 @@ fn of_cast(name: &str, recording: &str) -> Vec<String> {
         ));
         names.push(name.replace("ROWWISE=true", "ROWWISE=false"));
     } else if name.contains("SOURCE=Source::Routed") {
-        // Where the gradient of `up` is deferred, no wgrad reads the codes of `dproduct`.
+        // Where no epilogue casts the units, each pass casts them in one direction.
         names.push(name.replace("COLUMNWISE=true", "COLUMNWISE=false"));
+        names.push(name.replace("ROWWISE=true", "ROWWISE=false"));
     }
     names
 }

@@ -26,6 +26,7 @@ pub struct Step {
     quantized: Option<[Quantized<DeviceTensor>; 2]>,
     /// Whether every step casts them again.
     casts_weights: bool,
+    recipe: Recipe,
     x: DeviceTensor,
     dy: DeviceTensor,
     y: DeviceTensor,
@@ -84,7 +85,7 @@ impl Parameters<DeviceTensor> {
             None => self.weights.each_ref().map(|stack| stack.view().into()),
         };
         let biases = self.biases.as_ref().map(|biases| biases.each_ref().map(View::view));
-        Ok(Layer::with_experts(routing, describe(weights, biases))?.recipe(Recipe::TiledWgrad))
+        Layer::with_experts(routing, describe(weights, biases))
     }
 
     /// Some units of one expert. They make an expert of their own.
@@ -131,7 +132,8 @@ fn with_biases<'a>(gradients: Gradients<'a>, dbiases: &'a mut Option<[DeviceTens
 }
 
 impl Step {
-    /// The layer of a `moe_layer` or `moe_layer_fp8` workload. Only `moe_layer_fp8_cast` has the weights' cast on the clock.
+    /// The layer of a `moe_layer` workload. `moe_layer_fp8` takes the faster recipe, and `moe_layer_fp8_blockwise` the
+    /// default. Only `moe_layer_fp8_cast` has the weights' cast on the clock.
     pub fn new(stream: &Stream, workload: &Workload) -> Result<Self> {
         let (sizes, top_k) = (workload.sizes()?, workload.number("top_k")?);
         let (experts, hidden, inner) = (sizes.len(), workload.number("hidden")?, workload.number("inner")?);
@@ -169,6 +171,7 @@ impl Step {
             parameters,
             quantized,
             casts_weights: workload.op.ends_with("_cast"),
+            recipe: if workload.op.ends_with("_blockwise") { Recipe::Blockwise } else { Recipe::TiledWgrad },
         })
     }
 
@@ -182,7 +185,7 @@ impl Step {
             (replace(&mut self.saved, stream.null()?), replace(&mut self.workspace, stream.null()?));
 
         self.routing.update(stream, &self.ids, &self.gates)?;
-        let layer = self.parameters.layer(&self.routing, &self.quantized)?;
+        let layer = self.parameters.layer(&self.routing, &self.quantized)?.recipe(self.recipe);
         layer.forward(stream, self.x.view(), self.y.view_mut(), &mut saved, &mut workspace)?;
         let mut dproduct =
             DeviceTensor::zeros(stream, Shape::new(DType::BF16, self.ids.len(), self.config.width()))?;
@@ -279,7 +282,7 @@ impl Job for Step {
             }
         }
         self.routing.update(stream, &self.ids, &self.gates)?;
-        let layer = self.parameters.layer(&self.routing, &self.quantized)?;
+        let layer = self.parameters.layer(&self.routing, &self.quantized)?.recipe(self.recipe);
         let Parameters { weights: [dup, ddown], biases: dbiases } = &mut self.dparameters;
         layer.forward(stream, self.x.view(), self.y.view_mut(), &mut self.saved, &mut self.workspace)?;
         let gradients =

@@ -63,7 +63,15 @@ mod gpu {
             (scales[70], scales[200], scales[700], scales[1000]) = (0.0, f32::NAN, f32::INFINITY, 1e-38);
             let problem = Problem::new(pass, DType::E4M3, 1000, 500 * tile_rows, n, k);
             let config = Config::choose(&problem, &Device::of(stream.context()).unwrap());
-            Self { row_scales: Guarded::floats(&stream, &scales), stream, groups, pass, config, tokens, weights }
+            Self {
+                row_scales: Guarded::floats(&stream, &scales),
+                stream,
+                groups,
+                pass,
+                config,
+                tokens,
+                weights,
+            }
         }
 
         fn with<'a>(&'a self, swiglu: Swiglu<'a>) -> GroupedGemm<'a, 'static> {
@@ -89,7 +97,13 @@ mod gpu {
             GuardedQuantized::new(&self.stream, &host, Placement::Strided)
         }
 
-        fn assert_is_cast_of(&self, got: &GuardedQuantized, values: &Guarded, directions: &[Direction], case: &str) {
+        fn assert_is_cast_of(
+            &self,
+            got: &GuardedQuantized,
+            values: &Guarded,
+            directions: &[Direction],
+            case: &str,
+        ) {
             let mut wanted = self.codes(got.view().layout(), directions);
             let cast = Cast::new(values.view()).groups(&self.groups).propagate_infinity(true);
             cast.run(&self.stream, wanted.view_mut()).unwrap();
@@ -102,13 +116,16 @@ mod gpu {
     fn the_forward_epilogue_gives_the_bytes_of_a_cast() {
         // With 192 units, the last cluster has half a block of scales.
         [(256, 256), (256, 192), (192, 128), (64, 192)].into_par_iter().for_each(|(tile_rows, units)| {
-            let (product, case) = (Product::new(Pass::Forward, 2 * units, tile_rows), format!("{tile_rows}, {units}"));
-            let (mut saved, mut values) = (product.output(DType::BF16, 2 * units), product.output(DType::BF16, units));
+            let (product, case) =
+                (Product::new(Pass::Forward, 2 * units, tile_rows), format!("{tile_rows}, {units}"));
+            let (mut saved, mut values) =
+                (product.output(DType::BF16, 2 * units), product.output(DType::BF16, units));
             product.with(Swiglu::forward(saved.view_mut())).run(&product.stream, values.view_mut()).unwrap();
 
             for is_scratch in [false, true] {
                 let mut own = product.output(DType::BF16, 2 * units);
-                let (before, mut codes) = (own.download(), product.codes(routed(units, Scaling::Block1x128), &[Rowwise]));
+                let (before, mut codes) =
+                    (own.download(), product.codes(routed(units, Scaling::Block1x128), &[Rowwise]));
                 let gemm = product.with(Swiglu::forward(own.view_mut()).scratch(is_scratch));
                 gemm.run(&product.stream, codes.view_mut()).unwrap();
                 let wanted = if is_scratch { before } else { saved.download() };
@@ -133,14 +150,19 @@ mod gpu {
             let saved = normal(Shape::new(DType::BF16, ROWS, 2 * units), 2);
             let saved = Guarded::new(&product.stream, &saved, Placement::Strided);
             let [mut gradient, mut again] = [2 * units, units].map(|cols| product.output(DType::BF16, cols));
-            let [mut parts, mut own_parts] = [(); 2].map(|()| product.output(DType::F32, units / Swiglu::BLOCK));
-            let swiglu = Swiglu::backward(saved.view()).units(again.view_mut()).row_scale_grads(parts.view_mut());
+            let [mut parts, mut own_parts] =
+                [(); 2].map(|()| product.output(DType::F32, units / Swiglu::BLOCK));
+            let swiglu =
+                Swiglu::backward(saved.view()).units(again.view_mut()).row_scale_grads(parts.view_mut());
             product.with(swiglu).run(&product.stream, gradient.view_mut()).unwrap();
 
             let mut codes = product.codes(routed(2 * units, Block1x128), directions);
             let mut unit_codes = product.codes(routed(units, scaling), &[Columnwise]);
             let swiglu = Swiglu::backward(saved.view()).row_scale_grads(own_parts.view_mut());
-            product.with(swiglu.unit_codes(unit_codes.view_mut())).run(&product.stream, codes.view_mut()).unwrap();
+            product
+                .with(swiglu.unit_codes(unit_codes.view_mut()))
+                .run(&product.stream, codes.view_mut())
+                .unwrap();
             compare::same(&own_parts.download(), &parts.download()).in_case(format!("parts of {case}"));
             product.assert_is_cast_of(&codes, &gradient, directions, &case);
             product.assert_is_cast_of(&unit_codes, &again, &[Columnwise], &format!("units of {case}"));
@@ -152,13 +174,16 @@ mod gpu {
     fn codes_that_no_epilogue_writes_are_refused() {
         let mut product = Product::new(Pass::Forward, 256, 256);
         let (stream, mut saved) = (product.stream.clone(), product.output(DType::BF16, 256));
-        for (scaling, directions) in [(Scaling::Block1x128, Direction::BOTH), (Scaling::Block128x128, &[Rowwise])] {
+        for (scaling, directions) in
+            [(Scaling::Block1x128, Direction::BOTH), (Scaling::Block128x128, &[Rowwise])]
+        {
             let mut codes = product.codes(routed(128, scaling), directions);
             let refusal = product.with(Swiglu::forward(saved.view_mut())).run(&stream, codes.view_mut());
             assert_refused(refusal, "out", Rule::Value);
         }
         let mut wide = product.codes(routed(256, Scaling::Block1x128), &[Rowwise]);
-        let plain = GroupedGemm::forward(product.tokens.view(), product.weights.view()).groups(&product.groups);
+        let plain =
+            GroupedGemm::forward(product.tokens.view(), product.weights.view()).groups(&product.groups);
         assert_refused(plain.run(&stream, wide.view_mut()), "out", Rule::DType);
 
         product.config = Config::PORTABLE;

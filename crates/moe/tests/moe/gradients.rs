@@ -63,8 +63,8 @@ mod gpu {
             let all = launches([1, 1, 1, 1], fp8);
             [[0, 1, 1, 1], [1, 0, 1, 1], [1, 1, 0, 1], [1, 1, 1, 0]].map(|asked| all - launches(asked, fp8))
         };
-        // `dx` is a dgrad and a combine. In FP8, `dup` also has a cast of `x` to itself.
-        assert_eq!([false, true].map(saved_without), [[2, 1, 1, 1], [2, 1, 2, 1]]);
+        // `dx` is a dgrad and a combine. In FP8, each wgrad also has a cast to itself, at this inner size.
+        assert_eq!([false, true].map(saved_without), [[2, 1, 1, 1], [2, 1, 2, 2]]);
     }
 
     #[test]

@@ -92,6 +92,7 @@ pub struct Buffers {
     pub dproduct: Option<Guarded>,
     /// Which of `dx`, `dgates`, `dup` and `ddown` are asked for, if they are asked for one by one.
     pub asked: Option<[bool; 4]>,
+    pub recipe: Recipe,
     frozen: bool,
     /// `saved` and the workspace.
     bytes: [Guarded; 2],
@@ -145,6 +146,7 @@ impl Buffers {
             outputs,
             dproduct: None,
             asked: None,
+            recipe: Recipe::default(),
             frozen,
             bytes,
             poison,
@@ -162,7 +164,8 @@ impl Buffers {
             ..
         } = self;
         routing.update(stream, &self.ids, &self.gates)?;
-        let (layer, [x, dy, ..]) = (layer(routing, inputs, &self.quantized).frozen(self.frozen), &*inputs);
+        let (layer, [x, dy, ..]) =
+            (layer(routing, inputs, &self.quantized).frozen(self.frozen).recipe(self.recipe), &*inputs);
         layer.forward(stream, x.view(), y.view_mut(), &mut saved.bytes_mut(), &mut workspace.bytes_mut())?;
         stream.memcpy_dtod(&self.poison.bytes_view(), &mut workspace.bytes_mut())?;
         let gradients =
