@@ -26,7 +26,10 @@ DEVICE float scale_of_line(const Side& x, const Tile& tile, u32 i) {
     block += patch_along<STORED_AXIS>() * PATCH / S::LENGTH;
   }
   if (!scales.data || line >= scales.lines || block >= scales.blocks) return 1;
-  return S::value(scales.at<SCALING>(AXIS, line, block), S::NVFP4 ? x.amax[tile.group] : 0);
+  const auto stored = scales.at<SCALING>(AXIS, line, block);
+  // With no amax, NVFP4 gives codes times their block's scale alone.
+  if constexpr (S::NVFP4) return x.amax ? S::value(stored, x.amax[tile.group]) : E4M3::decode(stored, 0);
+  return S::value(stored, 0);
 }
 
 DEVICE void dequantize_tile(const Params& p, const Tile& tile) {

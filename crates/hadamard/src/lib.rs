@@ -5,6 +5,7 @@
 //! | [`Nvfp4Cast`] | Casts a tensor or a buffer of groups to NVFP4, rowwise and columnwise from one read, with an optional random Hadamard transform (RHT) of the columns |
 //! | [`Amax`] | The amaxes before and after the RHT, in one pass |
 //! | [`Dequantize`] | The way back from NVFP4 |
+//! | [`Mxfp4Cast`] | Casts weights to MXFP4, in the layout of gpt-oss |
 //! | [`Rht`] | The 16-point RHT on its own, and its inverse |
 //! | [`Fwht`] | The fast Walsh-Hadamard transform of rows, at sizes up to 32768 |
 //!
@@ -22,6 +23,7 @@
 //! ```
 
 mod fwht;
+mod mxfp4;
 mod nvfp4;
 pub mod reference;
 mod rht;
@@ -31,10 +33,11 @@ use fusewire_core::jit::{Arch, File, Unit};
 use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
 pub use fusewire_core::{
-    Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling, swizzle_scales,
+    Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling, StoredWeights, swizzle_scales,
     unswizzle_scales,
 };
 pub use fwht::{Fwht, FwhtOptions, HadamardMatrix};
+pub use mxfp4::Mxfp4Cast;
 pub use nvfp4::{Amax, Nvfp4Cast};
 pub use rht::{DEFAULT_SIGNS, Rht};
 
@@ -51,5 +54,5 @@ const HEADERS: &[File] = &[
 /// The variants of this crate's kernels.
 #[doc(hidden)]
 pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
-    [rht::catalogue(coverage), nvfp4::catalogue(coverage), fwht::catalogue(arch, coverage)].concat()
+    [rht::catalogue(coverage), nvfp4::catalogue(coverage), mxfp4::catalogue(coverage), fwht::catalogue(arch, coverage)].concat()
 }

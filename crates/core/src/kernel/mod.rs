@@ -34,3 +34,4 @@ pub use crate::groups::group_ranges;
 pub use crate::mirror::{Field, Mirror};
 pub use crate::nonlinearity::{ClampRecord, activation_name};
 pub use crate::stored::{StoredRecord, StoredScalesRecord};
+pub use crate::quantized::PreparedDequantize;

@@ -3,9 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::CudaStream;
 
-use super::{Direction, Grouping, Quantized, Scaling};
+use super::{Direction, Grouping, Layout, Quantized, Scaling};
 use crate::jit::Unit;
-use crate::kernel::{Block, Call, Coverage, Kernel, Matrix, Program, Side, TILE_THREADS, Tiling};
+use crate::kernel::{Block, Call, Coverage, Function, Kernel, Matrix, Program, Side, TILE_THREADS, Tiling};
 use crate::{DType, Groups, HostTensor, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, mirror};
 
 /// Multiplies the codes of a quantized tensor by their scales.
@@ -46,17 +46,41 @@ impl<'a> Dequantize<'a> {
             x: call.read_side("x", &self.x, self.direction)?,
             out: call.write("out", out)?,
         };
-        let function = call.load(Variant {
-            input: layout.shape().dtype,
-            output,
-            scaling: layout.scaling(),
-            columnwise: self.direction == Direction::Columnwise,
-            as_stored: self.as_stored,
-            routed: matches!(layout.grouping(), Grouping::Routed(_)),
-            aligned: params.x.data.has_whole_lines(),
-        })?;
+        let variant = Variant::new(layout, self.direction, &params.x, output, self.as_stored);
         // SAFETY: `x` has the shapes of its layout, which the tiling and `out` have too.
-        unsafe { call.launch(function, params.tiling.blocks(call.device()), &params) }
+        unsafe { PreparedDequantize { function: call.load(variant)?, params }.launch(&call) }
+    }
+}
+
+/// A dequantization that is bound and loaded, as a step of another operation.
+pub struct PreparedDequantize {
+    function: Function<Variant>,
+    params: Params,
+}
+
+impl PreparedDequantize {
+    /// Prepares to write the codes of `x` times the scales of their blocks to `out`, as stored and in BF16. NVFP4's amax
+    /// is left out.
+    pub fn of_blocks<'a>(
+        call: &mut Call<'a>,
+        layout: Layout,
+        direction: Direction,
+        groups: Option<&'a Groups>,
+        x: Side,
+        out: Matrix,
+    ) -> Result<Self> {
+        let params = Params { tiling: Tiling::of_layout(call, &layout, groups)?, x: Side { amax: 0, ..x }, out };
+        let as_stored = direction == Direction::Columnwise;
+        Ok(Self { function: call.load(Variant::new(layout, direction, &x, DType::BF16, as_stored))?, params })
+    }
+
+    /// Enqueues it.
+    ///
+    /// # Safety
+    /// `call` must be the one that it was made with. It must have bound the input and the output, in the layout's shapes.
+    pub unsafe fn launch(self, call: &Call<'_>) -> Result<()> {
+        // SAFETY: the caller's promise, and the tiling is the layout's.
+        unsafe { call.launch(self.function, self.params.tiling.blocks(call.device()), &self.params) }
     }
 }
 
@@ -126,6 +150,20 @@ struct Variant {
     as_stored: bool,
     routed: bool,
     aligned: bool,
+}
+
+impl Variant {
+    fn new(layout: Layout, direction: Direction, x: &Side, output: DType, as_stored: bool) -> Self {
+        Self {
+            input: layout.shape().dtype,
+            output,
+            scaling: layout.scaling(),
+            columnwise: direction == Direction::Columnwise,
+            as_stored,
+            routed: matches!(layout.grouping(), Grouping::Routed(_)),
+            aligned: x.data.has_whole_lines(),
+        }
+    }
 }
 
 impl Kernel for Variant {

@@ -1,6 +1,7 @@
 //! Quantized tensors: what a cast writes and a GEMM reads.
 
 mod dequantize;
+mod dequantize_stored;
 mod layout;
 mod swizzle;
 mod tiling;
@@ -9,7 +10,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-pub use dequantize::{Dequantize, dequantize, dequantize_as_stored};
+pub use dequantize::{Dequantize, PreparedDequantize, dequantize, dequantize_as_stored};
 pub use layout::{Direction, Grouping, LAYOUT_FORMAT, Layout, ScaleBlock, Scaling};
 pub use swizzle::{reference, swizzle_scales, unswizzle_scales};
 
@@ -235,5 +236,5 @@ fn scales_record(
 }
 
 pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
-    [dequantize::catalogue(coverage), swizzle::catalogue(coverage)].concat()
+    [dequantize::catalogue(coverage), dequantize_stored::catalogue(coverage), swizzle::catalogue(coverage)].concat()
 }

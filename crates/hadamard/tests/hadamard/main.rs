@@ -1,6 +1,7 @@
 //! Hadamard transforms: the references, the kernels' variants, and the kernels against the references.
 
 mod fwht;
+mod mxfp4;
 mod nvfp4;
 mod rht;
 
