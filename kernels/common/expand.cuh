@@ -80,7 +80,11 @@ struct Mxfp4Factors {
   static DEVICE u32 folded(u32 a, u32 b) { return ((a | b << 16) + 0x007E007E) << 7; }
 
   // For any scales, and pairs that are `restored`.
-  static DEVICE u32 plain(u32 a, u32 b) { return BF16::encode({E8M0::value(a), E8M0::value(b)}); }
+  // Code 0 is subnormal, and code 255 is NaN. Both have the mantissa's top bit.
+  static DEVICE u32 plain(u32 a, u32 b) {
+    const u32 codes = a | b << 16, inner = (codes + 0x00010001 & 0x00FE00FE) + 0x00FE00FE;
+    return codes << 7 | ~inner >> 2 & 0x00400040;
+  }
 };
 
 // Likewise for E4M3 scales. They always have room for 2^118, and the F32 sum takes the REST with the tensor's scale.

@@ -6,27 +6,29 @@
 // A tile is up to BLOCK_M rows of 128 columns, so decode is the same kernel with low tiles and more stages. The
 // blocks of a cluster take the same rows and neighbouring columns, so they always belong to one group.
 //
-// Constants: PASS, TRANSPOSED; A_TYPE, B_TYPE, OUT_TYPE; A_STORAGE, B_STORAGE, OUT_STORAGE; B_LINE_SCALES, B_SCALES;
-// BIAS, GELU, ACCUMULATE; BLOCK_M, STAGES, EPILOGUE, EPILOGUE_STAGES; ACTIVATION, GATE_UP; B_PAIRED.
+// Constants: PASS, TRANSPOSED; A_TYPE, B_TYPE, OUT_TYPE; A_STORAGE, B_STORAGE, OUT_STORAGE; B_LINE_SCALES, B_SCALES,
+// EXPANSION; BIAS, GELU, ACCUMULATE; BLOCK_M, STAGES, EPILOGUE, EPILOGUE_STAGES; ACTIVATION, GATE_UP; B_PAIRED.
 #include "grouped-gemm/hopper/consumer.cuh"
 #include "grouped-gemm/hopper/epilogue_codes_backward.cuh"
 #include "grouped-gemm/hopper/epilogue_codes_forward.cuh"
+#include "grouped-gemm/hopper/load_codes.cuh"
 #include "grouped-gemm/hopper/load_gather.cuh"
 #include "grouped-gemm/hopper/load_pair.cuh"
 #include "grouped-gemm/hopper/load_scales.cuh"
 #include "grouped-gemm/hopper/load_tma.cuh"
 #include "grouped-gemm/hopper/mainloop.cuh"
+#include "grouped-gemm/hopper/mainloop_expand.cuh"
 #include "grouped-gemm/hopper/mainloop_fp8.cuh"
 #include "grouped-gemm/hopper/scheduler.cuh"
 
 // The policies that the constants choose.
 using Scheduler = TileScheduler<Either<BLOCK_M == BOX_ROWS, RoundRobin, LeastLoaded>>;
 using LoaderA = Either<RELAYS, RelayLoaderA, Either<A::GATHERED, NoLoader, TmaLoaderA>>;
-using LoaderB = Either<B::GATHERED, NoLoader, Either<B_PAIRED, PairLoaderB, TmaLoaderB>>;
+using LoaderB = Either<B::GATHERED, NoLoader, Either<EXPANDS, CodeLoader, Either<B_PAIRED, PairLoaderB, TmaLoaderB>>>;
 using Producer = TmaProducer<LoaderA, LoaderB>;
 using SecondProducer = Either<PROMOTES, ScaleProducer, GatherProducer>;
 using Promotion = Either<SWAP_AB, SwappedPromotion, Either<OUTER_SCALES, OuterProductPromotion, RowPromotion>>;
-using Mainloop = Either<PROMOTES, MainloopFp8<Promotion>, Mainloop16>;
+using Mainloop = Either<PROMOTES, MainloopFp8<Promotion>, Either<EXPANDS, MainloopExpand, Mainloop16>>;
 using SwigluEpilogue = Either<PASS == Pass::Forward, SwigluForwardEpilogue, SwigluBackwardEpilogue>;
 using CodesEpilogue = Either<PASS == Pass::Forward, ForwardCodesEpilogue, BackwardCodesEpilogue>;
 using ChosenEpilogue = Either<EPILOGUE == Epilogue::DirectStore, DirectStoreEpilogue,
@@ -57,6 +59,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1)
   const u32 warp = from_lane(warp_id(), 0);
 
   if (threadIdx.x == 0) {
+    if (EXPANDS) CodeStorage::after(shared).init();
     shared.init();
     if (!A::LISTED && !A::GATHERED) p.a_map.prefetch();
     if (!B::LISTED && !B::GATHERED) p.b_map.prefetch();

@@ -24,6 +24,10 @@ enum class Storage {
   Gathered,  // as if Packed, but each row has an index into the buffer
 };
 
+// The format of a narrow B that is expanded to the 16 bits of A on its way to the tensor cores: see `expansion.cuh`.
+enum class Expansion { None, Fp8, Mxfp8, Mxfp4, Nvfp4, Mxfp8Columnwise, Nvfp4Columnwise };
+constexpr bool EXPANDS = EXPANSION != Expansion::None;
+
 struct NotStored;
 
 // What is known of an operand at compile time. LINES is whether each line may have scales of its own. S is the type of
@@ -35,12 +39,16 @@ template <class T, Storage KEPT, bool STORED_K_MAJOR, bool LINES, class S = NotS
   static constexpr Storage STORAGE = KEPT;
   static constexpr bool GATHERED = KEPT == Storage::Gathered, LISTED = KEPT == Storage::Listed;
   // Tensor cores take 8-bit types only K-major, so the cast writes them that way for every pass.
-  static constexpr bool K_MAJOR = STORED_K_MAJOR || T::BITS == 8;
-  static constexpr bool SCALED = T::BITS == 8, LINE_SCALES = SCALED && LINES;
+  static constexpr bool SCALED = T::BITS == 8 && !EXPANDS, LINE_SCALES = SCALED && LINES;
+  static constexpr bool K_MAJOR = STORED_K_MAJOR || SCALED;
 };
 
-using A = OperandTraits<A_TYPE, A_STORAGE, PASS != Pass::Wgrad, true>;
-using B = OperandTraits<B_TYPE, B_STORAGE, (PASS == Pass::Forward) != TRANSPOSED, B_LINE_SCALES, B_SCALES>;
+// Columnwise NVFP4 is stored transposed, and so is an A that was expanded from it.
+constexpr bool CAST_TRANSPOSED = EXPANSION == Expansion::Nvfp4Columnwise;
+
+using A = OperandTraits<A_TYPE, A_STORAGE, PASS != Pass::Wgrad || CAST_TRANSPOSED, true>;
+using B =
+    OperandTraits<B_TYPE, B_STORAGE, (PASS == Pass::Forward) != TRANSPOSED || CAST_TRANSPOSED, B_LINE_SCALES, B_SCALES>;
 
 // Whether each 128 of K is summed apart, then scaled and added in F32.
 constexpr bool PROMOTES = A::SCALED || B::SCALED;

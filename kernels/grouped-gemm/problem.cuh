@@ -38,7 +38,7 @@ class ProblemReader {
       if (PASS == Pass::Forward) own = {group, tokens.rows, p.out_features, p.in_features, tokens.start};
       if (PASS == Pass::Dgrad) own = {group, tokens.rows, p.in_features, p.out_features, tokens.start};
       if (PASS == Pass::Wgrad) own = {group, out_features, p.in_features, tokens.rows, tokens.start};
-      if constexpr (PROMOTES) own.padded_start = padded_start_of(tokens);
+      if constexpr (PROMOTES || A::STORAGE == Storage::Padded) own.padded_start = padded_start_of(tokens);
     }
     // Adding nothing changes nothing, not even the sign of a zero.
     if (ACCUMULATE && PASS == Pass::Wgrad && own.k == 0) own.m = 0;

@@ -55,11 +55,10 @@ impl<T: Argument> List<T> {
         let (has_tma, has_other_homes) = (call.device().arch == Arch::HOPPER, call.uses.has_other_homes());
         drop(call);
 
-        let describe =
-            |(matrix, dtype): (Matrix, DType)| match TensorMap::can_describe(&matrix) && dtype.bits() >= 8 {
-                true => TensorMap::new(&matrix, dtype),
-                false => Ok(TensorMap::zeroed()),
-            };
+        let describe = |(matrix, dtype): (Matrix, DType)| match TensorMap::can_describe(&matrix) {
+            true => TensorMap::new(&matrix, dtype),
+            false => Ok(TensorMap::zeroed()),
+        };
         let matrices =
             items.iter().zip(&host).filter(|_| has_tma).flat_map(|(item, record)| item.matrices(record));
         let maps: Vec<TensorMap> = matrices.map(describe).collect::<Result<_>>()?;

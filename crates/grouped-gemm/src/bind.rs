@@ -3,8 +3,8 @@
 use bytemuck::Zeroable;
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::jit::{Arch, Nvrtc};
-use fusewire_core::kernel::{Call, GroupsRecord, TILE, TensorMap};
-use fusewire_core::{Error, Groups, Result, Shape, Shaped, TensorMut};
+use fusewire_core::kernel::{Call, GroupsRecord, PreparedDequantize, TILE, TensorMap};
+use fusewire_core::{DType, Error, Groups, Result, Shape, Shaped, TensorMut};
 
 use crate::check::Extents;
 use crate::config::{BLOCK_N, Pass, Problem};
@@ -13,7 +13,7 @@ use crate::pair::{Features, half_of};
 use crate::plan::{Obstacle, Request};
 use crate::swiglu::Form;
 use crate::variant::{Params, Product, Storage};
-use crate::{GroupedGemm, Swiglu};
+use crate::{GroupedGemm, Swiglu, widen};
 
 /// A product whose buffers are bound to a call, and whose extents agree.
 pub(crate) struct BoundGemm<'a> {
@@ -27,6 +27,8 @@ pub(crate) struct BoundGemm<'a> {
     /// The 128 x 128 tiles that the output can have, whatever the routing.
     pub most_tiles: u64,
     pub dbias: Option<TensorMut<'a>>,
+    /// What expands A first, if that is MXFP8 or NVFP4.
+    pub widening: Option<PreparedDequantize>,
     #[cfg(feature = "cutlass")]
     pub cutlass: Option<crate::cutlass::launch::Selected<'a>>,
 }
@@ -61,8 +63,15 @@ impl<'a> GroupedGemm<'a, '_> {
                 "the grouped GEMM needs sm_80 or later, but this is {arch}"
             )));
         }
-        let dtypes = [self.a.shape(0).dtype, self.b.shape(0).dtype, out.shape(0).dtype];
-        self.config.map_or(Ok(()), |config| config.check(dtypes[0], &device))?;
+        let expansion = self.expansion();
+        let widened = self.a.quantized().first().filter(|_| expansion.is_some());
+        let a_type = widened.map_or(self.a.shape(0).dtype, |_| DType::BF16);
+        let dtypes = [a_type, self.b.shape(0).dtype, out.shape(0).dtype];
+        match (self.config, expansion) {
+            (Some(config), Some(expansion)) => expansion.check_config(config, &device)?,
+            (Some(config), None) => config.check(a_type, &device)?,
+            (None, _) => {}
+        }
         let expected = self.groups.and_then(Groups::expected_rows).map_or(rows, |hint| hint.min(rows));
         let problem =
             Problem::new(self.pass, dtypes[0], groups, expected, n, k).gathered(self.a.is_gathered());
@@ -74,7 +83,12 @@ impl<'a> GroupedGemm<'a, '_> {
         let filled: &dyn Described = if form.is_some() || half_of_out.is_some() { &of_swiglu } else { &out };
         let (most_tiles, whole_chunks) = (most_tiles(filled, out_role, groups), has_whole_chunks(filled));
 
-        let (mut a, mut b) = (self.a.bind(&mut call, inputs[0])?, self.b.bind(&mut call, inputs[1])?);
+        let (widening, mut a) = match widened {
+            Some(tokens) => widen::bind(&mut call, inputs[0], tokens, self.groups, self.workspace)
+                .map(|(widening, a)| (Some(widening), a))?,
+            None => (None, self.a.bind(&mut call, inputs[0])?),
+        };
+        let mut b = self.b.bind(&mut call, inputs[1])?;
         let (swiglu, mut out) = match self.swiglu {
             Some(swiglu) => {
                 let swiglu = swiglu.bind(&mut call, out)?;
@@ -122,13 +136,14 @@ impl<'a> GroupedGemm<'a, '_> {
             pass: self.pass,
             dtypes,
             storages: [a.storage, b.storage, out.storage],
-            b_line_scales: self.b.has_line_scales(groups),
+            b_line_scales: expansion.is_none() && self.b.has_line_scales(groups),
+            expansion,
             b_scales: self.b.stored().first().map(|weights| weights.scales().shape().dtype),
             bias: bias.map(|(_, dtype)| dtype),
             gelu: saved.is_some(),
             accumulate: self.accumulate,
-            // FP8 has codes of its own for each order.
-            transposed: self.transposed && !swaps && dtypes[1].bits() == 16,
+            // FP8 products have codes of their own for each order.
+            transposed: self.transposed && !swaps && dtypes[0].bits() == 16,
             b_paired: pair.is_some(),
             form: form.unwrap_or(Form::SWIGLU),
         };
@@ -144,6 +159,7 @@ impl<'a> GroupedGemm<'a, '_> {
             loads: load_obstacle(&operands, || device.arch == Arch::HOPPER && lacks_descriptor_fence()),
             stores: out.obstacle("out").or((!whole_chunks).then_some(Obstacle::PartialChunks)),
             b_line_scales: product.b_line_scales,
+            expansion,
             output: dtypes[2],
             gelu: product.gelu,
             accumulate: product.accumulate,
@@ -160,6 +176,7 @@ impl<'a> GroupedGemm<'a, '_> {
             params,
             most_tiles,
             dbias: self.dbias,
+            widening,
             #[cfg(feature = "cutlass")]
             cutlass: self.cutlass,
         })

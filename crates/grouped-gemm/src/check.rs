@@ -122,6 +122,8 @@ pub(crate) fn types([(a_name, a), (b_name, b)]: [(&'static str, &Operand<'_>); 2
             ensure!(b_quantized, DType, b_name, "is not quantized, but {a_name} is");
             a_shape.must_hold(a_name, DType::FP8)?;
             b_shape.must_hold(b_name, DType::FP8)?;
+            let is_mxfp8 = b.layout().is_some_and(|layout| layout.scaling().is_mxfp8());
+            ensure!(!is_mxfp8, Value, b_name, "is MXFP8, but {a_name} has F32 scales");
             let tiled = [a.layout(), b.layout()].map(|layout| layout.map(|layout| layout.scaling()))
                 == [Some(Scaling::Block128x128); 2];
             ensure!(!tiled, Value, a_name, "and {b_name} both have 128x128 scales, but one needs 1x128");
@@ -144,13 +146,6 @@ pub(crate) fn layouts(
     for tensor in operand.quantized() {
         let (grouping, scaling) = (tensor.layout().grouping(), tensor.layout().scaling());
         ensure!(grouping == wanted, Shape, name, "is {grouping:?}, but must be {wanted:?}");
-        let known = matches!(scaling, Scaling::PerTensor | Scaling::Block1x128 | Scaling::Block128x128);
-        ensure!(
-            known,
-            Value,
-            name,
-            "has {scaling:?} scales, but must have PerTensor, Block1x128 or Block128x128"
-        );
         let first = operand.quantized()[0].layout().scaling();
         ensure!(
             scaling == first,
@@ -171,7 +166,12 @@ pub(crate) fn stored(
 ) -> Result<()> {
     let Some(first) = operand.stored().first() else { return Ok(()) };
     ensure!(role != Role::Tokens, Value, name, "is StoredWeights, but must be tokens");
-    ensure!(direction == Direction::Rowwise, Value, name, "is StoredWeights, which only Forward reads");
+    ensure!(
+        direction == Direction::Rowwise,
+        Value,
+        name,
+        "is StoredWeights, which dgrad reads only under a 16-bit dy"
+    );
     let kind = |weights: &StoredWeights<Tensor<'_>>| (weights.format(), weights.scales().shape().dtype);
     for (index, weights) in operand.stored().iter().enumerate() {
         let (own, wanted) = (kind(weights), kind(first));

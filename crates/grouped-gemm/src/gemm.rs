@@ -1,11 +1,12 @@
 //! The grouped GEMM: its options, and the rules for combining them.
 
 use fusewire_core::cudarc::driver::CudaStream;
-use fusewire_core::{DType, Direction, Groups, Result, Shape, Shaped, Tensor, TensorMut, ensure};
+use fusewire_core::{BufferMut, DType, Direction, Groups, Result, Shape, Shaped, Tensor, TensorMut, ensure};
 
 use crate::Swiglu;
 use crate::check::{self, Extents, Layer, Named};
 use crate::config::{Config, Pass};
+use crate::expansion::Expansion;
 use crate::operand::{Described, Input, Operand, Output, Role};
 use crate::pair::Features;
 use crate::plan::Plan;
@@ -31,6 +32,7 @@ pub struct GroupedGemm<'a, 'list> {
     pub(crate) swiglu: Option<Swiglu<'a>>,
     pub(crate) dbias: Option<TensorMut<'a>>,
     pub(crate) config: Option<Config>,
+    pub(crate) workspace: Option<BufferMut<'a, u8>>,
     #[cfg(feature = "cutlass")]
     pub(crate) cutlass: Option<crate::cutlass::launch::Selected<'a>>,
 }
@@ -65,6 +67,7 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             swiglu: None,
             dbias: None,
             config: None,
+            workspace: None,
             #[cfg(feature = "cutlass")]
             cutlass: None,
         }
@@ -109,6 +112,12 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
         Self { dbias: Some(dbias), ..self }
     }
 
+    /// Where the first input is expanded to 16 bits, if it is MXFP8 or NVFP4. It has at least
+    /// [`workspace_len`](crate::workspace_len) bytes, at any address. Other products need none.
+    pub fn workspace(self, workspace: impl Into<BufferMut<'a, u8>>) -> Self {
+        Self { workspace: Some(workspace.into()), ..self }
+    }
+
     /// Overrides [`Config::choose`].
     pub fn config(self, config: Config) -> Self {
         Self { config: Some(config), ..self }
@@ -122,7 +131,7 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
     /// Every row must start at a multiple of 16 bytes, and the output must have a multiple of 8 columns. Anything
     /// else is an error.
     #[cfg(feature = "cutlass")]
-    pub fn cutlass(self, workspace: impl Into<fusewire_core::BufferMut<'a, u8>>) -> Self {
+    pub fn cutlass(self, workspace: impl Into<BufferMut<'a, u8>>) -> Self {
         Self { cutlass: Some(crate::cutlass::launch::Selected(workspace.into())), ..self }
     }
 
@@ -150,11 +159,19 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
         }
     }
 
+    pub(crate) fn expansion(&self) -> Option<Expansion> {
+        Expansion::of(self.pass, self.transposed, &self.a, &self.b)
+    }
+
     /// What A and B are to the pass, and the role of the output.
     pub(crate) fn roles(&self, groups: usize) -> ([Input; 2], Role) {
         use Direction::{Columnwise, Rowwise};
         let (tokens, weights) = (Role::Tokens, Role::Weights(groups));
-        let [forward, backward] = if self.transposed { [Columnwise, Rowwise] } else { [Rowwise, Columnwise] };
+        let [forward, backward] = match self.expansion() {
+            Some(expansion) => [expansion.direction; 2],
+            None if self.transposed => [Columnwise, Rowwise],
+            None => [Rowwise, Columnwise],
+        };
         let (inputs, out) = match self.pass {
             Pass::Forward => ([("x", tokens, Rowwise), ("weights", weights, forward)], tokens),
             Pass::Dgrad => ([("dy", tokens, Rowwise), ("weights", weights, backward)], tokens),
@@ -224,14 +241,18 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
         }
 
         let (inputs, _) = self.roles(groups);
-        check::types([(inputs[0].name, a), (inputs[1].name, b)], out.shape(0))?;
+        let check_types = |b| match self.expansion() {
+            Some(expansion) => expansion.check([(inputs[0].name, a), b], out.shape(0), groups),
+            None => check::types([(inputs[0].name, a), b], out.shape(0)),
+        };
+        check_types((inputs[1].name, b))?;
         for (input, operand) in inputs.into_iter().zip([a, b]) {
             check::layouts(input, operand, groups)?;
             check::stored(input, operand, groups)?;
         }
         if let Features::Pair(second) = &self.features {
             Layer { w: ("second_weights", second), ..layer }.check(self.groups)?;
-            check::types([(inputs[0].name, a), ("second_weights", second)], out.shape(0))?;
+            check_types(("second_weights", second))?;
         }
         if let Some(bias) = self.bias.map(|bias| bias.shape()) {
             bias.must_hold("bias", DType::WIDE)?;

@@ -17,9 +17,15 @@ impl BoundGemm<'_> {
     /// Makes the plan, and completes the parameter for it.
     pub fn plan(&mut self) -> Plan {
         let (groups, wgrad) = (self.params.groups.count, self.product.pass == Pass::Wgrad);
+        let a_box_rows = self
+            .product
+            .expansion
+            .zip(self.request.plan().config())
+            .map(|(it, config)| it.a_box_rows(config));
         let (plan, maps) = plan_with_descriptors(self.request, |index| {
             let (name, operand) = self.operands[index];
-            operand.map(self.product.dtypes[index], groups, wgrad && index < 2).map_err(|_| name)
+            let box_rows = a_box_rows.filter(|_| index == 0).unwrap_or(TensorMap::BOX_ROWS);
+            operand.map(self.product.dtypes[index], groups, wgrad && index < 2, box_rows).map_err(|_| name)
         });
         [self.params.a_map, self.params.b_map, self.params.out_map] = maps;
         self.params.raster_swizzle = plan.config().map_or(0, |config| config.band as u32);
@@ -33,6 +39,9 @@ impl BoundGemm<'_> {
     )]
     pub fn launch(mut self, stream: &CudaStream) -> Result<()> {
         let plan = self.plan();
+        if matches!(plan.kernel, Choice::Portable(_)) && self.product.expansion.is_some() {
+            return Err(Error::Unsupported(format!("only the Hopper kernel expands codes: {plan}")));
+        }
         if self.request.quantizes && !plan.can_quantize() {
             return Err(Error::Unsupported(format!(
                 "out is FP8, which needs the Hopper kernel's epilogue: {plan}"
@@ -51,6 +60,7 @@ impl BoundGemm<'_> {
         // SAFETY: the extents of all operands agree, all are bound to the call, the descriptors cover those buffers,
         // and the kernels clamp the groups and the indices to them.
         unsafe {
+            self.widening.take().map_or(Ok(()), |widening| widening.launch(&self.call))?;
             match plan.kernel {
                 Choice::Hopper(config, epilogue) => {
                     let kernel = Hopper::new(self.product, config, epilogue, self.call.device());

@@ -31,6 +31,7 @@ mod check;
 mod codes;
 mod config;
 mod cutlass;
+mod expansion;
 mod gemm;
 mod launch;
 mod operand;
@@ -39,6 +40,7 @@ mod plan;
 pub mod reference;
 mod swiglu;
 mod variant;
+mod widen;
 
 pub use config::{Backend, Config, Pass, Problem};
 #[doc(hidden)]
@@ -56,3 +58,4 @@ pub use plan::Plan;
 pub use swiglu::Swiglu;
 #[doc(hidden)]
 pub use variant::catalogue;
+pub use widen::workspace_len;

@@ -246,9 +246,9 @@ impl<'a> Operand<'a> {
                 let side = call.read_side(argument, &tensor, direction)?;
                 let mut bound = match direction {
                     Direction::Rowwise => Bound::buffer(side.data, role),
-                    Direction::Columnwise => Bound::transposed(side.data, role, tensor.layout().shape().rows),
+                    Direction::Columnwise => Bound::columnwise(side.data, role, tensor.layout()),
                 };
-                bound.record.side.scales = side.scales;
+                bound.record.side = Side { data: bound.record.side.data, ..side };
                 bound
             }
             Self::QuantizedList(list) => {
@@ -332,11 +332,20 @@ impl Bound {
         }
     }
 
-    /// Columnwise FP8 data of a matrix of `rows`, whose groups are ranges of columns.
-    pub fn transposed(data: Matrix, role: Role, rows: usize) -> Self {
+    /// Columnwise codes, whose groups are padded ranges of columns, or in MXFP8 of rows.
+    fn columnwise(data: Matrix, role: Role, layout: Layout) -> Self {
         let Role::Weights(groups) = role else { return Self::new(Storage::Padded, data, 0) };
-        let cols = rows / groups;
-        Self::new(Storage::Stacked, Matrix { cols: cols as u32, ..data }, cols.next_multiple_of(TILE) as u64)
+        let Shape { dtype, rows, .. } = layout.shape();
+        let (own, padded) = ((rows / groups) as u32, (rows / groups).next_multiple_of(TILE));
+        match layout.scaling().is_mxfp8() {
+            true => Self::new(Storage::Stacked, Matrix { rows: own, ..data }, padded as u64 * data.pitch),
+            false => Self::new(Storage::Stacked, Matrix { cols: own, ..data }, dtype.bytes(padded) as u64),
+        }
+    }
+
+    /// Tokens that are laid out like that part of their codes.
+    pub fn tokens(values: Matrix, direction: Direction) -> Self {
+        Self::new(if direction == Direction::Rowwise { Storage::Packed } else { Storage::Padded }, values, 0)
     }
 
     /// Records that start with their one matrix.
@@ -360,13 +369,15 @@ impl Bound {
 
     /// Its TMA descriptor. With `k_over_rows`, a packed buffer gets the form that `leading_zeros` in
     /// `hopper/tile.cuh` needs.
-    pub fn map(&self, dtype: DType, groups: u32, k_over_rows: bool) -> Result<TensorMap> {
+    pub fn map(&self, dtype: DType, groups: u32, k_over_rows: bool, box_rows: usize) -> Result<TensorMap> {
         let data = &self.record.side.data;
         match self.storage {
             Storage::Listed | Storage::Gathered => Ok(bytemuck::Zeroable::zeroed()),
             Storage::Stacked => TensorMap::stack(data, dtype, groups, self.record.slab),
             Storage::Packed if k_over_rows => TensorMap::stack(data, dtype, data.rows, data.pitch),
-            Storage::Packed | Storage::Padded => TensorMap::new(data, dtype),
+            Storage::Packed | Storage::Padded => {
+                TensorMap::with_box_rows(data, dtype, 1, data.pitch, box_rows)
+            }
         }
     }
 }

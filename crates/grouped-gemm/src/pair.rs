@@ -5,7 +5,7 @@
 
 use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::kernel::{Matrix, TILE, TensorMap};
-use fusewire_core::{DType, Result, Scaling, Shape, ViewMut, ensure};
+use fusewire_core::{DType, Direction, Result, Scaling, Shape, ViewMut, ensure};
 
 use crate::operand::{Bound, Described, Output, Role};
 use crate::plan::Choice;
@@ -57,6 +57,13 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             "have half the features, which rules out gelu, dbias and Swiglu::backward"
         );
 
+        let is_widened = self.a.is_quantized() && self.expansion().is_some();
+        ensure!(
+            !is_widened,
+            Value,
+            "weights",
+            "have half the features, which MXFP8 and NVFP4 tokens rule out"
+        );
         if let Some(layout) = self.a.layout().filter(|_| self.pass != Pass::Forward) {
             let splits = layout.scaling() == Scaling::Block1x128
                 && (self.pass == Pass::Wgrad || half.cols.is_multiple_of(TILE));
@@ -105,6 +112,7 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             gelu: None,
             swiglu: None,
             dbias: None,
+            workspace: None,
             #[cfg(feature = "cutlass")]
             cutlass: None,
             ..*self
@@ -121,7 +129,7 @@ pub(crate) fn half_of(matrix: Matrix, dtype: DType, half: usize) -> Matrix {
 impl Bound {
     /// The TMA descriptor of the second of a pair, if TMA can load it.
     pub fn map_if_aligned(&self, dtype: DType, groups: u32) -> Option<TensorMap> {
-        self.is_aligned().then(|| self.map(dtype, groups, false).ok())?
+        self.is_aligned().then(|| self.map(dtype, groups, false, TensorMap::BOX_ROWS).ok())?
     }
 
     /// One half of the features of tokens that are one buffer of `dtype`.
@@ -134,7 +142,7 @@ impl Bound {
                 let rows = data.rows / 2;
                 let skipped = half as u64 * u64::from(rows);
                 let data = Matrix { address: data.address + skipped * data.pitch, rows, ..data };
-                (Self::transposed(data, Role::Tokens, 0), skipped)
+                (Self::tokens(data, Direction::Columnwise), skipped)
             }
             _ => {
                 let blocks = (half * data.cols as usize / 2 / TILE) as u64;

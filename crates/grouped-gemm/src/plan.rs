@@ -6,6 +6,7 @@ use fusewire_core::jit::Arch;
 use fusewire_core::{DType, Device};
 
 use crate::config::{Backend, Config, Pass, Problem};
+use crate::expansion::Expansion;
 
 /// What a product will launch, from [`GroupedGemm::plan`](crate::GroupedGemm::plan). It prints as the kernel, its
 /// tiles, its epilogue, and what kept it from a faster one.
@@ -76,6 +77,7 @@ pub(crate) struct Request {
     pub stores: Option<Obstacle>,
     /// Whether B is FP8 with a scale for every line.
     pub b_line_scales: bool,
+    pub expansion: Option<Expansion>,
     pub output: DType,
     pub gelu: bool,
     pub accumulate: bool,
@@ -98,6 +100,7 @@ impl Request {
             loads: None,
             stores: None,
             b_line_scales: problem.dtype.bits() == 8 && problem.pass == Pass::Wgrad,
+            expansion: None,
             output: DType::BF16,
             gelu: false,
             accumulate: false,
@@ -156,6 +159,9 @@ impl Request {
     /// Beside the scales of every line of B, the highest tiles have room for their last stage or for a second
     /// buffer in the epilogue. Their mainloop is slow enough to need the buffer more.
     fn own_config(&self) -> Config {
+        if let Some(expansion) = self.expansion {
+            return expansion.config(&self.problem, &self.device);
+        }
         let config = Config::choose(&self.problem, &self.device);
         let is_cramped = self.b_line_scales && config.tile_rows == 256;
         Config { stages: config.stages - usize::from(is_cramped), ..config }

@@ -9,6 +9,7 @@ use fusewire_core::{DType, Device, constants, embed, mirror, variants};
 
 use crate::codes::CodesRecord;
 use crate::config::{BOX, Config, Pass, Problem};
+use crate::expansion::Expansion;
 use crate::plan::{Choice, Epilogue, Request};
 use crate::swiglu::{self, Form, SwigluRecord};
 
@@ -91,6 +92,7 @@ pub(crate) struct Product {
     pub b_line_scales: bool,
     /// The type of B's scales, if it is a checkpoint's weights.
     pub b_scales: Option<DType>,
+    pub expansion: Option<Expansion>,
     pub bias: Option<DType>,
     pub gelu: bool,
     pub accumulate: bool,
@@ -114,7 +116,7 @@ impl Product {
         let fp8 = self.dtypes == [DType::E4M3, DType::E4M3, DType::BF16] && self.b_line_scales == wgrad;
         (fp8 || self.dtypes == [DType::BF16; 3])
             && !self.storages.contains(&Storage::Listed)
-            && self.b_scales.is_none()
+            && (self.b_scales, self.expansion) == (None, None)
             && !(wgrad && self.storages[0] == Storage::Gathered)
             && (self.bias, self.gelu, self.accumulate) == (None, false, false)
             && (self.transposed, self.b_paired, self.form) == (false, false, Form::SWIGLU)
@@ -132,6 +134,7 @@ impl Product {
             OUT_STORAGE = out,
             B_LINE_SCALES = self.b_line_scales,
             B_SCALES = self.b_scales.map_or("NotStored".into(), |dtype| dtype.to_string()),
+            EXPANSION = self.expansion.map_or("Expansion::None".into(), Expansion::name),
             BIAS = self.bias.map_or("NoBias".into(), |dtype| dtype.to_string()),
             GELU = self.gelu,
             ACCUMULATE = self.accumulate,
@@ -142,18 +145,23 @@ impl Product {
 
 const HEADERS: &[File] = &[
     embed!("grouped-gemm" / "bias.cuh"),
+    embed!("grouped-gemm" / "block_scales.cuh"),
     embed!("grouped-gemm" / "direct_store.cuh"),
+    embed!("grouped-gemm" / "expansion.cuh"),
+    embed!("grouped-gemm" / "hopper/code_storage.cuh"),
     embed!("grouped-gemm" / "hopper/consumer.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue_codes.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue_codes_backward.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue_codes_forward.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue_swiglu.cuh"),
+    embed!("grouped-gemm" / "hopper/load_codes.cuh"),
     embed!("grouped-gemm" / "hopper/load_gather.cuh"),
     embed!("grouped-gemm" / "hopper/load_pair.cuh"),
     embed!("grouped-gemm" / "hopper/load_scales.cuh"),
     embed!("grouped-gemm" / "hopper/load_tma.cuh"),
     embed!("grouped-gemm" / "hopper/mainloop.cuh"),
+    embed!("grouped-gemm" / "hopper/mainloop_expand.cuh"),
     embed!("grouped-gemm" / "hopper/mainloop_fp8.cuh"),
     embed!("grouped-gemm" / "hopper/promotion.cuh"),
     embed!("grouped-gemm" / "hopper/scheduler.cuh"),
@@ -182,7 +190,11 @@ impl Hopper {
 
     /// `config` must have passed its check.
     pub fn new(product: Product, config: Config, epilogue: Epilogue, device: &Device) -> Self {
-        let epilogue_stages = config.epilogue_stages(product.b_line_scales, device).unwrap_or(1);
+        let epilogue_stages = match product.expansion {
+            Some(expansion) => expansion.epilogue_stages(config, device),
+            None => config.epilogue_stages(product.b_line_scales, device),
+        };
+        let epilogue_stages = epilogue_stages.unwrap_or(1);
         let fuses = !matches!(epilogue, Epilogue::DirectStore | Epilogue::TmaStore);
         let product = Product { form: if fuses { product.form } else { Form::SWIGLU }, ..product };
         // The band is a parameter and no constant.
@@ -217,7 +229,10 @@ impl Kernel for Hopper {
     }
 
     fn block(&self) -> Block {
-        let shared_bytes = self.config.shared_bytes(self.product.b_line_scales, self.epilogue_stages) as u32;
+        let shared_bytes = match self.product.expansion {
+            Some(expansion) => expansion.shared_bytes(self.config, self.epilogue_stages),
+            None => self.config.shared_bytes(self.product.b_line_scales, self.epilogue_stages),
+        } as u32;
         Block { threads: 384, shared_bytes, cluster: self.config.cluster as u32 }
     }
 }
@@ -288,6 +303,7 @@ fn products() -> Vec<Product> {
             storages: &of_pass(pass, dtypes[0].bits() == 8),
             b_line_scales: &flags,
             b_scales: &[None],
+            expansion: &[None],
             bias: &[Some(dtypes[2]), None],
             gelu: &flags,
             accumulate: &flags,

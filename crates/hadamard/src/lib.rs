@@ -33,8 +33,8 @@ use fusewire_core::jit::{Arch, File, Unit};
 use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
 pub use fusewire_core::{
-    Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling, StoredWeights, swizzle_scales,
-    unswizzle_scales,
+    Dequantize, Direction, Grouping, LAYOUT_FORMAT, Layout, Part, Quantized, Scaling, StoredWeights,
+    swizzle_scales, unswizzle_scales,
 };
 pub use fwht::{Fwht, FwhtOptions, HadamardMatrix};
 pub use mxfp4::Mxfp4Cast;
@@ -54,5 +54,11 @@ const HEADERS: &[File] = &[
 /// The variants of this crate's kernels.
 #[doc(hidden)]
 pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
-    [rht::catalogue(coverage), nvfp4::catalogue(coverage), mxfp4::catalogue(coverage), fwht::catalogue(arch, coverage)].concat()
+    [
+        rht::catalogue(coverage),
+        nvfp4::catalogue(coverage),
+        mxfp4::catalogue(coverage),
+        fwht::catalogue(arch, coverage),
+    ]
+    .concat()
 }

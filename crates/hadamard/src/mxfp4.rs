@@ -7,7 +7,8 @@ use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{Block, Call, Coverage, Kernel, Matrix, Program};
 use fusewire_core::{
-    DType, DeviceTensor, Result, Shape, Shaped, StoredWeights, Tensor, TensorMut, ViewMut, constants, embed, mirror, variants,
+    DType, DeviceTensor, Result, Shape, Shaped, StoredWeights, Tensor, TensorMut, ViewMut, constants, embed,
+    mirror, variants,
 };
 
 /// The elements of a row that share a scale.
@@ -43,8 +44,11 @@ impl<'a> Mxfp4Cast<'a> {
         codes.shape().must_be("codes", wanted[0])?;
         scales.shape().must_be("scales", wanted[1])?;
         let mut call = Call::new(stream)?;
-        let params =
-            Params { x: call.read("x", self.x)?, codes: call.write("codes", codes)?, scales: call.write("scales", scales)? };
+        let params = Params {
+            x: call.read("x", self.x)?,
+            codes: call.write("codes", codes)?,
+            scales: call.write("scales", scales)?,
+        };
         let aligned = params.x.has_whole_lines() && params.codes.is_aligned(4);
         let function = call.load(Config { input: shape.dtype, aligned })?;
         let blocks = (wanted[1].rows * wanted[1].cols).div_ceil(THREADS / 4);
@@ -55,7 +59,8 @@ impl<'a> Mxfp4Cast<'a> {
     /// Allocates the weights, and enqueues the cast into them.
     pub fn into_weights(self, stream: &Arc<CudaStream>) -> Result<StoredWeights<DeviceTensor>> {
         let [codes, scales] = Self::output_shapes(self.x.shape());
-        let (mut codes, mut scales) = (DeviceTensor::zeros(stream, codes)?, DeviceTensor::zeros(stream, scales)?);
+        let (mut codes, mut scales) =
+            (DeviceTensor::zeros(stream, codes)?, DeviceTensor::zeros(stream, scales)?);
         self.run(stream, codes.view_mut(), scales.view_mut())?;
         StoredWeights::mxfp4(codes, scales)
     }

@@ -40,6 +40,7 @@ template <class Mainloop, class Epilogue> DEVICE void consume(const Params& p, S
       epilogue.take(accumulators);
     };
     epilogue.begin(p, tile);
+    if constexpr (EXPANDS) mainloop.begin(p, tile);
     if (k_blocks_of(tile) == 0) {
       float accumulators[BLOCK_M / 2];
       start_accumulators(p, tile, consumer, accumulators);
@@ -53,6 +54,8 @@ template <class Mainloop, class Epilogue> DEVICE void consume(const Params& p, S
       });
     }
     epilogue.store(p, packed.unpack());
+    // Without this, ptxas may take the loop for divergent, and keep wgmma's descriptors out of the uniform registers.
+    if (EXPANDS) __syncwarp();
   }
   tma_store_wait<0>();
 }

@@ -28,7 +28,7 @@ class RelayLoaderA {
   DEVICE RelayLoaderA(const Params&, const WorkTile& tile)
       : own(tile, cluster_rank()), received(GatherShare(tile, cluster_rank() ^ 1).boxes) {}
 
-  DEVICE u32 bytes() const { return received * sizeof(Box); }
+  DEVICE u32 bytes() const { return K_BOXES * received * sizeof(Box); }
   DEVICE void load(Stage&, u32, Barrier&) const {}
 
   // Waits for this block's boxes, and hands them to the consumers of both blocks.
@@ -36,7 +36,10 @@ class RelayLoaderA {
     shared.gathered[state.index].wait(state.phase);
     fence_async_shared();
     Barrier& full = shared.stage_pipeline.full[state.index];
-    if (own.boxes) copy_to_twin(shared.stages[state.index].a + own.first, own.boxes, cluster_rank() ^ 1, full);
+    UNROLL for (u32 first = 0; first < K_BOXES * A_BOXES; first += A_BOXES) {
+      if (own.boxes)
+        copy_to_twin(shared.stages[state.index].a + first + own.first, own.boxes, cluster_rank() ^ 1, full);
+    }
     full.arrive();
   }
 
@@ -55,19 +58,21 @@ class TokenIndices {
     if (wanted) index = operand.index(problem.start + token);
   }
 
-  // Waits for them, and starts copying their columns from `col` on into `count` boxes, of at most MOST.
-  template <u32 MOST>
-  DEVICE void copy(const Params& p, const Operand& operand, Box* boxes, u32 col, u32 count = MOST) const {
+  // Waits for them, and starts copying their columns from `col` on into `count` boxes, of at most MOST, that are STRIDE
+  // apart. A deep k-block leaves out the rows from `rows` on.
+  template <u32 MOST, u32 STRIDE = 1> DEVICE void copy(const Params& p, const Operand& operand, Box* boxes, u32 col,
+                                                       u32 count = MOST, u32 rows = BOX_ROWS) const {
     const Matrix& source = operand.side.data;
     const u32 own = wanted ? operand.checked(p.groups, index) : NONE;
     const u32 chunk = lane_id() % 8, first_row = warp_id() % 2 * 4 + lane_id() / 8;
     const u8* column = source.data + 2 * u64(col + 8 * chunk);
     UNROLL for (u32 i = 0; i < BOX_ROWS / 8; ++i) {
+      if (K_BOXES > 1 && 8 * i >= rows) break;
       const u32 row = from_lane(own, 4 * i + lane_id() / 8);
       const u8* first = advanced(column, row, source.pitch);
       UNROLL for (u32 box = 0; box < MOST; ++box) {
         // The swizzle repeats every eight rows.
-        uint4* target = &boxes[box].chunk(first_row, chunk) + 8 * i * (BOX_BYTES / 16);
+        uint4* target = &boxes[box * STRIDE].chunk(first_row, chunk) + 8 * i * (BOX_BYTES / 16);
         const bool inside = row != NONE && col + 8 * chunk + box * BOX_ROWS < source.cols;
         if (box < count) copy_async_or_zero(*target, first + box * BOX_BYTES, inside);
       }
@@ -105,7 +110,9 @@ class GatherProducer {
     NO_UNROLL for (u32 i = 0; i < k_blocks_of(tile); ++i) {
       Stage& stage = acquire(shared);
       UNROLL for (u32 box = 0; box < GatherShare::MOST; ++box) {
-        if (box < share.boxes) tokens[box].copy<1>(p, p.a, &stage.a[share.first + box], k_at(tile, i));
+        if (box >= share.boxes) break;
+        const u32 rows = tile.rows - (share.first + box) * BOX_ROWS;
+        tokens[box].copy<K_BOXES, A_BOXES>(p, p.a, &stage.a[share.first + box], k_at(tile, i), K_BOXES, rows);
       }
       commit(shared);
     }

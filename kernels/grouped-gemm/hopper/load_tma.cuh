@@ -3,21 +3,27 @@
 //   bytes()                   what lands in this block's stage, for each k-block
 //   load(stage, i, barrier)   starts the copies of the tile's `i`-th k-block, from one thread
 #pragma once
-#include "grouped-gemm/hopper/shared_storage.cuh"
+#include "grouped-gemm/hopper/code_storage.cuh"
 #include "grouped-gemm/hopper/tma_view.cuh"
+
+// Beside four-bit weights, whole boxes of a few tokens would be most of what L2 delivers. A list has no descriptors for less.
+constexpr u32 A_BOX_ROWS = EXPANDS && BLOCK_M == BOX_ROWS && M_STEP == 16 && !A::LISTED ? 16 : BOX_ROWS;
 
 // The blocks of a cluster need the same boxes of A, so each loads its share and multicasts it. A low tile's last
 // box runs into the next group, whose rows only feed accumulators that are dropped.
 class TmaLoaderA {
  public:
   DEVICE TmaLoaderA(const Params& p, const WorkTile& tile)
-      : tile(tile), view(p.a, p.a_map, tile.problem), boxes(ceil_div(tile.rows, BOX_ROWS)) {}
+      : tile(tile), view(p.a, p.a_map, tile.problem), boxes(ceil_div(tile.rows, A_BOX_ROWS)) {}
 
-  DEVICE u32 bytes() const { return boxes * sizeof(Box); }
+  DEVICE u32 bytes() const { return K_BOXES * boxes * A_BOX_ROWS * BOX_BYTES; }
 
   DEVICE void load(Stage& stage, u32 i, Barrier& full) const {
     NO_UNROLL for (u32 box = (cluster_rank() + i) % CLUSTER; box < boxes; box += CLUSTER) {
-      tma_load<CLUSTER>(stage.a[box], view.map, view.at(tile.row + box * BOX_ROWS, k_at(tile, i)), full);
+      UNROLL for (u32 j = 0; j < K_BOXES; ++j) {
+        Box& target = *reinterpret_cast<Box*>(stage.a[0].chunks + j * BLOCK_M + box * A_BOX_ROWS);
+        tma_load<CLUSTER>(target, view.map, view.at(tile.row + box * A_BOX_ROWS, k_at(tile, i) + j * BOX_K), full);
+      }
     }
   }
 
@@ -64,6 +70,7 @@ template <class LoaderA, class LoaderB> class TmaProducer {
     const LoaderA a(p, tile);
     const LoaderB b(p, tile);
     NO_UNROLL for (u32 i = 0; i < k_blocks_of(tile); ++i, state.advance()) {
+      if constexpr (EXPANDS) b.load_ahead(CodeStorage::after(shared), code_state, i);
       shared.stage_pipeline.producer_acquire(state);
       if (!elect_one()) continue;
       Barrier& full = shared.stage_pipeline.full[state.index];
@@ -76,4 +83,5 @@ template <class LoaderA, class LoaderB> class TmaProducer {
 
  private:
   PipelineState<STAGES> state;
+  PipelineState<CODE_STAGES> code_state;
 };

@@ -11,10 +11,17 @@ constexpr u32 LOADER_WARPS = PROMOTES || GATHERS ? 2 : 0;
 static_assert(STAGES >= 2 && !(PROMOTES && GATHERS));
 
 // One k-block of both operands.
-struct Stage {
+struct OperandStage {
   Box b[BLOCK_N / BOX_ROWS];
   Box a[BLOCK_M / BOX_ROWS];
 };
+
+// Or of A alone, where B is expanded.
+struct TokenStage {
+  static constexpr Box* b = nullptr;
+  Box a[K_BOXES * BLOCK_M / BOX_ROWS];  // all rows of the first box along K, then of the next
+};
+using Stage = Either<EXPANDS, TokenStage, OperandStage>;
 
 // Whether the tensor core multiplies the scales of A by those of B: see `OuterProductPromotion`.
 constexpr bool OUTER_SCALES = B::LINE_SCALES && !SWAP_AB;

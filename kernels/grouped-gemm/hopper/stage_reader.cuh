@@ -21,6 +21,11 @@ class StageReader {
     UNROLL for (u32 k = FIRST + 1; k < WGMMAS_PER_BOX; ++k) issue_one<COUNT, false>(d, a.at(row, k), b.at(col, k), 1);
   }
 
+  // For a mainloop that issues its own instructions: A of the stage's `k`-th.
+  DEVICE u64 a_descriptor(u32 k) const {
+    return a.at(offset + k / WGMMAS_PER_BOX * BLOCK_M * (BOX_BYTES / 16), k % WGMMAS_PER_BOX);
+  }
+
   // Moves on, and returns the stage that it has left, to be released once wgmma has read it.
   DEVICE u32 advance() {
     const u32 left = state.index;

@@ -3,7 +3,11 @@
 #include "common/wgmma.cuh"
 #include "grouped-gemm/problem.cuh"
 
-constexpr u32 BLOCK_N = 128, BLOCK_K = BOX_BYTES * 8 / A::Type::BITS;
+// A k-block is as deep as a box of A. But where B is expanded, the consumers of low tiles are short of issue slots. Their
+// k-blocks have several boxes, up to the depth of a stage of codes, so that barriers are rare.
+constexpr u32 BOX_K = BOX_BYTES * 8 / A::Type::BITS, CODE_K = B::K_MAJOR && B::Type::BITS == 4 ? 256 : 128;
+constexpr u32 K_BOXES = !EXPANDS || PASS == Pass::Wgrad || BLOCK_M > 128 ? 1 : BLOCK_M > 64 ? 2 : CODE_K / BOX_K;
+constexpr u32 BLOCK_N = 128, BLOCK_K = K_BOXES * BOX_K;
 constexpr u32 CONSUMERS = BLOCK_N / BOX_ROWS;  // warpgroups
 constexpr u32 CONSUMER_WARPS = CONSUMERS * WARPGROUP / WARP;
 static_assert(THREADS == (CONSUMERS + 1) * WARPGROUP && BLOCK_M % BOX_ROWS == 0);
@@ -54,6 +58,7 @@ DEVICE u32 k_blocks_of(const WorkTile& tile) { return ceil_div(tile.problem.k, B
 
 // The k-block that a tile takes as its `i`-th. It starts at `first_k_block`, and wraps around.
 DEVICE u32 k_block_at(const WorkTile& tile, u32 i) {
+  if (EXPANDS) return i;
   i += tile.first_k_block;
   return i < k_blocks_of(tile) ? i : i - k_blocks_of(tile);
 }
@@ -61,7 +66,9 @@ DEVICE u32 k_block_at(const WorkTile& tile, u32 i) {
 // A ragged K must be filled with zeros in both operands, since a neighbour's NaN would survive a zero in one.
 // TMA cannot end a box at a group's last row, but it gives zeros for negative coordinates. So where K runs over
 // the rows of a buffer, the first k-block starts this far before the group.
-DEVICE u32 leading_zeros(const WorkTile& tile) { return A::K_MAJOR ? 0 : -tile.problem.k % BLOCK_K; }
+DEVICE u32 leading_zeros(const WorkTile& tile) {
+  return A::K_MAJOR || A::STORAGE == Storage::Padded ? 0 : -tile.problem.k % BLOCK_K;
+}
 
 // Where along K the tile's `i`-th k-block starts.
 DEVICE u32 k_at(const WorkTile& tile, u32 i) { return k_block_at(tile, i) * BLOCK_K - leading_zeros(tile); }

@@ -11,7 +11,7 @@ template <Storage STORAGE, bool K_MAJOR = true> class TmaView {
       : map(STORAGE == Storage::Listed ? operand.maps[u64(problem.group) * operand.maps_stride] : whole) {
     if constexpr (STORAGE == Storage::Listed) map.acquire();
     if (STORAGE == Storage::Stacked) origin.slab = problem.group;
-    if (STORAGE == Storage::Padded) origin.col = problem.padded_start;
+    if (STORAGE == Storage::Padded) (K_MAJOR ? origin.col : origin.row) = problem.padded_start;
     if (STORAGE == Storage::Packed && K_MAJOR) origin.row = problem.start;
     // For `leading_zeros`, the slabs of this descriptor are one row apart, so that a group starts at row 0.
     if (STORAGE == Storage::Packed && !K_MAJOR) origin.slab = problem.start;

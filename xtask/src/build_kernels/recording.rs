@@ -65,6 +65,7 @@ fn implied(path: &str, name: &str) -> Option<&'static str> {
     /// The end of a kernel's path, a constant, and that value.
     const ADDED: &[(&str, &str, &str)] = &[
         ("_gemm.cu", "B_SCALES", "NotStored"),
+        ("_gemm.cu", "EXPANSION", "Expansion::None"),
         ("_gemm.cu", "TRANSPOSED", "false"),
         ("hopper_gemm.cu", "B_PAIRED", "false"),
         ("hopper_gemm.cu", "ACTIVATION", "Silu"),

@@ -33,5 +33,5 @@ pub use tma::TensorMap;
 pub use crate::groups::group_ranges;
 pub use crate::mirror::{Field, Mirror};
 pub use crate::nonlinearity::{ClampRecord, activation_name};
-pub use crate::stored::{StoredRecord, StoredScalesRecord};
 pub use crate::quantized::PreparedDequantize;
+pub use crate::stored::{StoredRecord, StoredScalesRecord};

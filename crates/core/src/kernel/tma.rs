@@ -33,6 +33,17 @@ impl TensorMap {
 
     /// Describes `slabs` matrices like `matrix`, `slab_bytes` apart. That is a multiple of 16 below 2^40.
     pub fn stack(matrix: &Matrix, dtype: DType, slabs: u32, slab_bytes: u64) -> Result<Self> {
+        Self::with_box_rows(matrix, dtype, slabs, slab_bytes, Self::BOX_ROWS)
+    }
+
+    /// Like [`stack`](Self::stack), for copies of `box_rows`. To TMA, two four-bit codes are one element.
+    pub fn with_box_rows(
+        matrix: &Matrix,
+        dtype: DType,
+        slabs: u32,
+        slab_bytes: u64,
+        box_rows: usize,
+    ) -> Result<Self> {
         use sys::CUtensorMapDataType::{
             CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16, CU_TENSOR_MAP_DATA_TYPE_UINT32,
         };
@@ -42,8 +53,9 @@ impl TensorMap {
             16 => CU_TENSOR_MAP_DATA_TYPE_UINT16,
             _ => CU_TENSOR_MAP_DATA_TYPE_UINT8,
         };
-        let extents: [u64; 3] = [matrix.cols.into(), matrix.rows.into(), slabs.into()];
-        let box_extents: [u32; 3] = [(Self::BOX_BYTES / dtype.bytes(1)) as u32, Self::BOX_ROWS as u32, 1];
+        let cols = if dtype.bits() == 4 { matrix.cols.div_ceil(2) } else { matrix.cols };
+        let extents: [u64; 3] = [cols.into(), matrix.rows.into(), slabs.into()];
+        let box_extents: [u32; 3] = [(Self::BOX_BYTES / dtype.bytes(1)) as u32, box_rows as u32, 1];
         let mut map = Self::zeroed();
         // SAFETY: the map has the driver's size and alignment, and the arrays have the lengths of rank 3.
         unsafe {

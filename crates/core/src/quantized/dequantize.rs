@@ -69,7 +69,8 @@ impl PreparedDequantize {
         x: Side,
         out: Matrix,
     ) -> Result<Self> {
-        let params = Params { tiling: Tiling::of_layout(call, &layout, groups)?, x: Side { amax: 0, ..x }, out };
+        let params =
+            Params { tiling: Tiling::of_layout(call, &layout, groups)?, x: Side { amax: 0, ..x }, out };
         let as_stored = direction == Direction::Columnwise;
         Ok(Self { function: call.load(Variant::new(layout, direction, &x, DType::BF16, as_stored))?, params })
     }

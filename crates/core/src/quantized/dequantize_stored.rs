@@ -5,7 +5,9 @@ use cudarc::driver::CudaStream;
 
 use crate::jit::Unit;
 use crate::kernel::{Block, Call, Coverage, Kernel, Matrix, Program, StoredRecord};
-use crate::{DType, Result, Shape, Shaped, StoredWeights, Tensor, TensorMut, constants, embed, mirror, variants};
+use crate::{
+    DType, Result, Shape, Shaped, StoredWeights, Tensor, TensorMut, constants, embed, mirror, variants,
+};
 
 const THREADS: usize = 256;
 
@@ -17,11 +19,16 @@ impl StoredWeights<Tensor<'_>> {
         out.shape().must_hold("out", DType::WIDE)?;
         out.shape().must_be("out", Shape { dtype: output, ..shape })?;
         let mut call = Call::new(stream)?;
-        let params = Params { weights: call.read_stored("weights", self, self.matrices())?, out: call.write("out", out)? };
+        let params = Params {
+            weights: call.read_stored("weights", self, self.matrices())?,
+            out: call.write("out", out)?,
+        };
         let dtypes = [shape.dtype, self.scales().shape().dtype];
         let function = call.load(Variant { dtypes, output, aligned: params.out.has_whole_lines() })?;
         // SAFETY: the scales were checked against the codes, whose extents `out` has.
-        unsafe { call.launch(function, (shape.rows * shape.cols.div_ceil(8)).div_ceil(THREADS) as u64, &params) }
+        unsafe {
+            call.launch(function, (shape.rows * shape.cols.div_ceil(8)).div_ceil(THREADS) as u64, &params)
+        }
     }
 }
 
@@ -51,7 +58,12 @@ impl Kernel for Variant {
     }
 
     fn constants(&self) -> Vec<(&'static str, String)> {
-        constants!(INPUT = self.dtypes[0], SCALE = self.dtypes[1], OUTPUT = self.output, ALIGNED = self.aligned)
+        constants!(
+            INPUT = self.dtypes[0],
+            SCALE = self.dtypes[1],
+            OUTPUT = self.output,
+            ALIGNED = self.aligned
+        )
     }
 
     fn is_default(&self) -> bool {

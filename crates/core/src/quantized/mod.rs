@@ -236,5 +236,6 @@ fn scales_record(
 }
 
 pub(crate) fn catalogue(coverage: Coverage) -> Vec<Unit> {
-    [dequantize::catalogue(coverage), dequantize_stored::catalogue(coverage), swizzle::catalogue(coverage)].concat()
+    [dequantize::catalogue(coverage), dequantize_stored::catalogue(coverage), swizzle::catalogue(coverage)]
+        .concat()
 }

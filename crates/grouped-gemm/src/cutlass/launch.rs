@@ -102,7 +102,9 @@ fn entry(product: Product, a_name: &'static str, arch: Arch) -> Result<&'static 
         transposed,
         b_paired: _,
         form: _,
+        expansion,
     } = product;
+    ensure!(expansion.is_none(), DType, a_name, "meets quantized codes, but CUTLASS takes BF16 or F16");
     ensure!(!product.is_fp8(), DType, a_name, "holds {input}, but CUTLASS takes BF16 or F16");
     ensure!(
         output == input || pass == Pass::Wgrad,

@@ -14,7 +14,8 @@ pub fn mxfp4_cast(x: &HostTensor) -> Result<StoredWeights<HostTensor>> {
     for row in 0..shape.rows {
         for block in 0..shape.cols.div_ceil(BLOCK) {
             let cols = block * BLOCK..shape.cols.min((block + 1) * BLOCK);
-            let (code, multiplier) = mxfp8_scale(amax_or_nan(cols.clone().map(|col| x.get(row, col))), DType::E2M1);
+            let (code, multiplier) =
+                mxfp8_scale(amax_or_nan(cols.clone().map(|col| x.get(row, col))), DType::E2M1);
             scales.set_code(row, block, code);
             cols.for_each(|col| codes.set(row, col, x.get(row, col) * multiplier));
         }

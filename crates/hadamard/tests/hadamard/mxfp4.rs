@@ -8,7 +8,9 @@ use fusewire_testkit::*;
 #[test]
 fn a_scale_is_the_least_power_that_needs_no_saturation() {
     let mut x = HostTensor::zeros(Shape::new(DType::F32, 1, 100));
-    [(0, 6.0), (1, -0.75), (32, 6.5), (64, f32::NAN)].into_iter().for_each(|(col, value)| x.set(0, col, value));
+    [(0, 6.0), (1, -0.75), (32, 6.5), (64, f32::NAN)]
+        .into_iter()
+        .for_each(|(col, value)| x.set(0, col, value));
     let weights = mxfp4_cast(&x).unwrap();
     assert_eq!(weights.scales().bytes(), [127, 128, 255, 0]);
     let values = weights.dequantize();
@@ -38,14 +40,17 @@ mod gpu {
             // Random bits have every exponent, and NaN.
             for x in [normal, random_bytes].map(|make| make(Shape::new(dtype, rows, cols), 2)) {
                 let (wanted, input) = (mxfp4_cast(&x).unwrap(), Guarded::new(&stream, &x, placement));
-                let [mut codes, mut scales] =
-                    Mxfp4Cast::output_shapes(x.shape()).map(|shape| Guarded::poisoned(&stream, shape, placement));
+                let [mut codes, mut scales] = Mxfp4Cast::output_shapes(x.shape())
+                    .map(|shape| Guarded::poisoned(&stream, shape, placement));
                 Mxfp4Cast::new(input.view()).run(&stream, codes.view_mut(), scales.view_mut()).unwrap();
                 compare::identical(&scales.download(), wanted.scales()).in_case(x.shape());
                 compare::identical(&codes.download(), wanted.codes()).in_case(x.shape());
 
                 let mut out = Guarded::poisoned(&stream, Shape::new(DType::F32, rows, cols), placement);
-                StoredWeights::mxfp4(codes.view(), scales.view()).unwrap().dequantize_into(&stream, out.view_mut()).unwrap();
+                StoredWeights::mxfp4(codes.view(), scales.view())
+                    .unwrap()
+                    .dequantize_into(&stream, out.view_mut())
+                    .unwrap();
                 compare::same(&out.download(), &wanted.dequantize()).in_case(x.shape());
             }
         }
@@ -56,7 +61,9 @@ mod gpu {
     fn other_stored_weights_are_dequantized_too() {
         use fusewire_core::WeightFormat::{Fp8Block, Fp8Row, Fp8Tensor, Nvfp4};
         let (stream, shape) = (gpu(), Shape::new(DType::F32, 4 * 150, 272));
-        for (format, scales) in [(Nvfp4, DType::E4M3), (Fp8Block, DType::F32), (Fp8Row, DType::F32), (Fp8Tensor, DType::F32)] {
+        for (format, scales) in
+            [(Nvfp4, DType::E4M3), (Fp8Block, DType::F32), (Fp8Row, DType::F32), (Fp8Tensor, DType::F32)]
+        {
             let weights = quantize_stored(&normal(shape, 3), format, 4, scales);
             let mut out = Guarded::poisoned(&stream, shape, Placement::Dense);
             let on_device = GuardedStored::new(&stream, &weights, Placement::Strided);

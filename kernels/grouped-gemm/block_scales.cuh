@@ -1,0 +1,115 @@
+// Where the scales of an expanded B are. Each kind of storage has a view of one group's:
+//
+//   row(line)            the first scale of a line
+//   offset(block)        how far from there a block's is. The four from a multiple of 4 are neighbours in four-bit formats
+//   tensor_scale(line)   NVFP4's second level
+#pragma once
+#include "grouped-gemm/expansion.cuh"
+
+// The lines of scales that a group has, and the codes along each.
+DEVICE u32 scale_lines(const Problem& problem) { return BLOCKS_ALONG_K ? problem.n : problem.k; }
+DEVICE u32 scale_extent(const Problem& problem) { return BLOCKS_ALONG_K ? problem.k : problem.n; }
+
+// The tensor scale of NVFP4 that a cast wrote.
+DEVICE float scale_of_amax(float amax) { return amax * (1 / (E4M3::LARGEST * E2M1::LARGEST)); }
+
+template <class Traits> class CheckpointScales {
+ public:
+  CheckpointScales() = default;
+  DEVICE CheckpointScales(const Operand& b, const Problem& problem)
+      : view(scales_of<Traits>(b, problem, scale_lines(problem))) {}
+
+  DEVICE const Format::Scale* row(u32 line) const {
+    return B::Type::BITS == 4 ? view.first + u64(line) * view.line_stride : view.row(line);
+  }
+  DEVICE u32 offset(u32 block) const { return B::Type::BITS == 4 ? block : block * view.block_stride; }
+  DEVICE float tensor_scale(u32 line) const { return view.tensor_scale(line); }
+  DEVICE u32 second_matrix() const { return view.split; }
+
+ private:
+  StoredScaleView<typename Traits::StoredScale> view;
+};
+
+class Fp8CastScales {
+ public:
+  Fp8CastScales() = default;
+  DEVICE Fp8CastScales(const Operand& b, const Problem& problem)
+      : view(cast_scales<B::STORAGE>(b, problem, scale_lines(problem))) {
+    static const float ONE = 1;
+    if (!view.first) view.first = &ONE;
+  }
+
+  DEVICE const u32* row(u32 line) const { return reinterpret_cast<const u32*>(view.first) + view.offset_of(line); }
+  DEVICE u64 offset(u32 block) const { return u64(block) * view.k_block_stride; }
+
+ private:
+  ScaleView view;
+};
+
+// What the MXFP8 and NVFP4 casts write: see `Scales::at`.
+class MicroCastScales {
+ public:
+  MicroCastScales() = default;
+  DEVICE MicroCastScales(const Operand& b, const Problem& problem)
+      : swizzled(b.scaling == Scaling::Mxfp8Swizzled || b.scaling == Scaling::Nvfp4Swizzled) {
+    const Side& side = B::LISTED ? b.listed(problem.group) : b.side;
+    const u32 group = B::LISTED ? 0 : problem.group;
+    const bool by_block = !swizzled && EXPANSION == Expansion::Mxfp8Columnwise;
+    line_stride = by_block ? 1 : side.scales.padded_blocks;
+    block_stride = by_block ? side.scales.padded_lines : 1;
+    first_line = B_COLUMNWISE ? 0 : group * scale_lines(problem);
+    const u32 start = B::STORAGE == Storage::Padded ? problem.padded_start : group * round_up(problem.k, 128);
+    first = static_cast<const u8*>(side.scales.data) + offset(B_COLUMNWISE ? start / Format::LENGTH : 0);
+    amax = side.amax + group;
+  }
+
+  DEVICE const u8* row(u32 line) const {
+    line += first_line;
+    if (!swizzled) return first + u64(line) * line_stride;
+    return first + u64(line / 128 * 128) * line_stride + 16 * (line % 32) + line % 128 / 32 * 4;
+  }
+  DEVICE u64 offset(u32 block) const { return swizzled ? u64(block / 4) * 512 + block % 4 : u64(block) * block_stride; }
+  DEVICE float tensor_scale(u32) const { return scale_of_amax(load<float>(amax)); }
+  DEVICE u32 second_matrix() const { return NONE; }
+
+ private:
+  const u8* first;
+  const float* amax;
+  u32 first_line, line_stride, block_stride;
+  bool swizzled;
+};
+
+using BlockScales =
+    Either<B::STORED, CheckpointScales<B>, Either<sizeof(Format::Scale) == 1, MicroCastScales, Fp8CastScales>>;
+
+// NVFP4's second level, which multiplies the F32 sums. If A was expanded from NVFP4, that was without its own.
+//
+// Gate and up need not share it, and in dgrad they follow each other along K. There the sums change their unit.
+class TensorScales {
+ public:
+  TensorScales() = default;
+
+  template <class View> DEVICE TensorScales(const Operand& a, const View& b, const Problem& problem) {
+    if constexpr (IS_NVFP4) {
+      const float rest = Nvfp4Factors::REST * (a.side.amax ? scale_of_amax(a.side.amax[problem.group]) : 1);
+      split = b.second_matrix();
+      first = b.tensor_scale(0), second = b.tensor_scale(max(scale_lines(problem), 1u) - 1);
+      // A matrix of zeros has a scale of zero, which is no unit.
+      const float least = fmaxf(fabsf(first) * 0x1p-60f, 0x1p-126f);
+      if (!BLOCKS_ALONG_K && fabsf(second) < least) second = least;
+      first = BLOCKS_ALONG_K ? first * rest : first / second;
+      second *= rest;
+    }
+  }
+
+  // Whether the sums must be multiplied by `ratio` before the products from `k` on are added.
+  DEVICE bool turns_at(u32 k) const { return IS_NVFP4 && B::STORED && !BLOCKS_ALONG_K && k == split; }
+  DEVICE float ratio() const { return first; }
+
+  // What the finished sums of a line of B are multiplied by.
+  DEVICE float of_line(u32 line) const { return !IS_NVFP4 ? 1 : BLOCKS_ALONG_K && line < split ? first : second; }
+
+ private:
+  float first, second;
+  u32 split;
+};

@@ -1,0 +1,54 @@
+// The loader of an expanded B. It puts nothing into the stages of A, and fills those of the codes ahead of them.
+#pragma once
+#include "grouped-gemm/block_scales.cuh"
+#include "grouped-gemm/hopper/code_storage.cuh"
+#include "grouped-gemm/hopper/tma_view.cuh"
+
+class CodeLoader {
+ public:
+  // An MN-major box of four-bit codes also has those of the next tile.
+  DEVICE CodeLoader(const Params& p, const WorkTile& tile)
+      : p(p),
+        tile(tile),
+        view(p.b, p.b_map, tile.problem),
+        hint(tile.rows == tile.problem.m && B::K_MAJOR ? CacheHint::EvictFirst : CacheHint::EvictNormal) {}
+
+  DEVICE u32 bytes() const { return 0; }
+  DEVICE void load(Stage&, u32, Barrier&) const {}
+
+  // The whole warp calls this before the tile's `i`-th k-block.
+  DEVICE void load_ahead(CodeStorage& codes, PipelineState<CODE_STAGES>& state, u32 i) const {
+    if (i % CODE_K_BLOCKS != 0) return;
+    const u32 k = k_at(tile, i);
+    prefetch_scales(k);
+    codes.pipeline.producer_acquire(state);
+    if (elect_one()) {
+      Barrier& full = codes.pipeline.full[state.index];
+      full.arrive_expecting(sizeof(CodeStage));
+      UNROLL for (u32 box = 0; box < 2; ++box) {
+        Coord at = B::K_MAJOR ? view.at(column_of(tile, box * BOX_ROWS), k) : view.at(tile.col, k + box * BOX_ROWS);
+        if (B::Type::BITS == 4) at.col /= 2;
+        tma_load<1>(codes.stages[state.index].boxes[box], view.map, at, full, hint);
+      }
+    }
+    state.advance();
+  }
+
+ private:
+  // The consumers fetch their own scales, too shortly before they need them to wait for memory.
+  DEVICE void prefetch_scales(u32 k) const {
+    const Problem& problem = tile.problem;
+    const BlockScales scales(p.b, problem);
+    const u32 place = BLOCKS_ALONG_K ? k + CODE_K - 1 : tile.col;
+    const u32 block = min(place, scale_extent(problem) - 1) / Format::LENGTH;
+    UNROLL for (u32 i = 0; i < BLOCK_N; i += WARP) {
+      const u32 first = BLOCKS_ALONG_K ? column_of(tile, i / BOX_ROWS * BOX_ROWS) + i % BOX_ROWS : k + i;
+      prefetch_to_l2(scales.row(min(first + lane_id(), scale_lines(problem) - 1)) + scales.offset(block));
+    }
+  }
+
+  const Params& p;
+  const WorkTile& tile;
+  const TmaView<B::STORAGE, B::K_MAJOR> view;
+  const CacheHint hint;
+};
