@@ -10,10 +10,10 @@ use crate::operand::{Bound, Input};
 const ALIGNMENT: usize = 128;
 
 /// The bytes of workspace that a product needs if its first input is MXFP8 or NVFP4 of this `layout`. wgrad reads the
-/// columnwise part, and the other passes the rowwise one.
+/// columnwise part, and the other passes the rowwise one. A transposed wgrad takes `x` for its first input.
 pub fn workspace_len(layout: fusewire_core::Layout, direction: Direction) -> usize {
     let shape = layout.data_shape(direction);
-    shape.rows * pitch_of(shape) + ALIGNMENT
+    shape.rows.saturating_mul(pitch_of(shape)).saturating_add(ALIGNMENT)
 }
 
 fn pitch_of(codes: Shape) -> usize {

@@ -48,9 +48,9 @@ impl<'s, 'g> Backward<'s, 'g> {
 
     pub fn run(&mut self) -> Result<()> {
         let Self { steps, x, dy, out, dgates, needs } = self;
-        let (Steps { stream, routing, experts, buffers }, accumulate) = (&*steps, out.accumulate);
+        let (Steps { stream, routing, experts, buffers, .. }, accumulate) = (&*steps, out.accumulate);
         let wgrad = |product: GroupedGemm<'_, '_>, out: &mut WeightsMut<'_>| {
-            out.write(stream, product.groups(routing.groups()).accumulate(accumulate))
+            out.write(stream, steps.grouped(product)?.accumulate(accumulate))
         };
         let dbias = |pass: BiasGrads<'_>, out: &mut Option<TensorMut<'_>>| {
             pass.run(stream, routing, out.as_mut().map(ViewMut::view_mut), accumulate)
@@ -84,7 +84,7 @@ impl<'s, 'g> Backward<'s, 'g> {
             }
         }
         if let Some(dx) = &mut out.dx {
-            experts.up_dgrad(dproduct).groups(routing.groups()).run(stream, buffers.write(Dx)?)?;
+            steps.grouped(experts.up_dgrad(dproduct))?.run(stream, buffers.write(Dx)?)?;
             Combine::new(buffers.read(Dx)?, routing).gated(false).run(stream, dx.view_mut())?;
         }
         Ok(())
@@ -128,7 +128,7 @@ fn through_down<'t>(
 }
 
 fn down_dgrad<'t>(steps: &'t Steps<'_>, needs: Needs, dy: Operand<'t>) -> Result<GroupedGemm<'t, 'static>> {
-    let Steps { routing, experts, buffers, .. } = steps;
+    let Steps { experts, buffers, .. } = steps;
     let mut swiglu = steps.activation(Swiglu::backward(buffers.read(Product)?));
     if needs.dgates {
         let [of_units, _] = buffers.dgate_parts();
@@ -139,7 +139,7 @@ fn down_dgrad<'t>(steps: &'t Steps<'_>, needs: Needs, dy: Operand<'t>) -> Result
     } else if needs.units {
         swiglu = swiglu.units(buffers.write(UnitsAgain)?);
     }
-    Ok(experts.down_dgrad(dy).groups(routing.groups()).swiglu(swiglu))
+    steps.grouped(experts.down_dgrad(dy).swiglu(swiglu))
 }
 
 /// The one pass over `dy` that the down projection's bias takes, for its own gradient and for its parts of the gates'.

@@ -9,6 +9,7 @@ use fusewire_core::{
 };
 use fusewire_grouped_gemm::Operand;
 
+use crate::Quantization;
 use crate::memory::{Activation, Extents, Form, Home, Memory, Purpose, Sizes, padded_len};
 
 /// `saved`, as each pass has it.
@@ -27,7 +28,7 @@ pub(crate) struct Buffers<'a> {
     workspace: u64,
     writes_saved: bool,
     /// It keeps both buffers bound.
-    _call: Call<'a>,
+    call: Call<'a>,
 }
 
 impl<'a> Buffers<'a> {
@@ -48,7 +49,7 @@ impl<'a> Buffers<'a> {
         let memories = sizes.memories(purpose);
         let saved = check("saved", saved, Memory::longest(&memories, Home::Saved))?;
         let workspace = check("workspace", workspace, Memory::longest(&memories, Home::Workspace))?;
-        Ok(Self { extents, memories, fuses_casts: true, saved, workspace, writes_saved, _call: call })
+        Ok(Self { extents, memories, fuses_casts: true, saved, workspace, writes_saved, call })
     }
 
     /// Has the backward pass's casts run as kernels of their own. That moves the activations, so it comes before any step.
@@ -60,8 +61,32 @@ impl<'a> Buffers<'a> {
         self.fuses_casts
     }
 
+    /// That of this pass.
+    pub fn quantization(&self) -> Quantization {
+        self.extents.quantizations[usize::from(!self.writes_saved)]
+    }
+
     pub fn is_fp8(&self) -> bool {
-        self.extents.fp8
+        self.quantization() == Quantization::Fp8
+    }
+
+    /// This pass's room for rows that last one step.
+    pub fn wide(&self) -> Activation {
+        if self.writes_saved { Activation::Wide } else { Activation::WideAgain }
+    }
+
+    /// All of that room, as the workspace of a product.
+    pub fn wide_bytes(&self) -> Result<BufferMut<'_, u8>> {
+        let (start, len) = (self.start(self.wide(), None).1, self.extents.len(self.wide(), None)?);
+        // SAFETY: as for any output.
+        Ok(unsafe { BufferMut::from_raw(start, len) })
+    }
+
+    /// Binds the states of both stochastic roundings for the pass, and returns each.
+    pub fn split_states(&mut self, both: Buffer<'a, u64>) -> Result<[Buffer<'a, u64>; 2]> {
+        let first = self.call.read_buffer("state", both, 4)?;
+        // SAFETY: each is a half of what was bound, and the steps that hold them end with this call.
+        Ok([first, first + 16].map(|start| unsafe { Buffer::from_raw(start, 2) }))
     }
 
     /// Whether an activation is kept for the backward pass.
@@ -102,9 +127,9 @@ impl<'a> Buffers<'a> {
         self.codes(activation, directions, |form, skip, shape| self.output(activation, form, skip, shape))
     }
 
-    /// What a product reads of an activation: these directions of its codes, if the layer is FP8.
+    /// What a product reads of an activation: these directions of its codes, if the pass casts.
     pub fn operand(&self, activation: Activation, directions: &[Direction]) -> Result<Operand<'_>> {
-        if !self.extents.fp8 {
+        if !self.quantization().casts_tokens() {
             return self.read(activation).map(Operand::from);
         }
         self.codes(activation, directions, |form, skip, shape| self.input(activation, form, skip, shape))
@@ -119,9 +144,13 @@ impl<'a> Buffers<'a> {
     ) -> Result<Quantized<T>> {
         let layout = self.extents.layout(activation, directions)?;
         directions.iter().try_fold(Quantized::new(layout), |codes, &direction| {
-            let (data, scales) = (layout.data_shape(direction), layout.scale_shape(direction));
-            let part = Part::new(view(Some(direction), 0, data)?);
-            codes.with(direction, part.with_scale_inv(view(Some(direction), padded_len(data), scales)?))
+            let mut skip = 0;
+            let mut next =
+                |shape: Shape| view(Some(direction), skip, shape).inspect(|_| skip += padded_len(shape));
+            let part = Part::new(next(layout.data_shape(direction))?)
+                .with_scale_inv(next(layout.scale_shape(direction))?);
+            let amax = layout.amax_shape().map(next).transpose()?;
+            codes.with(direction, amax.into_iter().fold(part, Part::with_amax))
         })
     }
 

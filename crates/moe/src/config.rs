@@ -20,6 +20,9 @@ pub struct ExpertsConfig {
     pub dtype: DType,
     /// How the weights are quantized.
     pub quantization: Quantization,
+    /// Whether they are a [checkpoint's](crate::StoredWeights). Those have no transposed codes, so the backward pass keeps
+    /// its gradients in 16 bits.
+    pub stored: bool,
     /// What lies between the two products.
     pub nonlinearity: Nonlinearity,
     /// Where the gate and up projections are, if the nonlinearity is gated.
@@ -41,6 +44,16 @@ pub enum Quantization {
     /// FP8, as [`quantize_weights`](crate::quantize_weights) writes them or as a [checkpoint](crate::StoredWeights)
     /// stores them.
     Fp8,
+    /// The tokens and their gradients keep their 16 bits, and the weights are expanded on their way to the tensor cores.
+    /// That is how a checkpoint's MXFP4 or NVFP4 is read, and any codes with [`weights_only`](crate::Description::weights_only).
+    #[doc(alias("W4A16", "W8A16"))]
+    WeightsOnly,
+    /// Both inputs of every product are MXFP8.
+    Mxfp8,
+    /// Both inputs of every product are NVFP4, by Transformer Engine's recipe. The weights have 16x16 blocks, both inputs of
+    /// wgrad pass through a [Hadamard transform](crate::Layer::rht), and gradients may be rounded
+    /// [stochastically](crate::Layer::stochastic).
+    Nvfp4,
 }
 
 /// Where the gate and up projections of gated experts are.
@@ -64,6 +77,7 @@ impl ExpertsConfig {
             inner,
             dtype,
             quantization: Quantization::None,
+            stored: false,
             nonlinearity: Nonlinearity::SWIGLU,
             gate_up: GateUp::Halves,
             transposed: false,

@@ -1,17 +1,18 @@
 //! The one description of a layer's experts, which training, inference and the CPU reference all read.
 
 use fusewire_core::{
-    DType, Error, HostTensor, Nonlinearity, Result, Rule, Shape, Shaped, StoredWeights, Tensor, ensure,
+    DType, Error, Grouping, HostTensor, Layout, Nonlinearity, Quantized, Result, Rule, Shape, Shaped,
+    StoredWeights, Tensor, ensure,
 };
 use fusewire_grouped_gemm::Operand;
 
-use crate::{ExpertsConfig, GateUp, Quantization, checks, fp8};
+use crate::{ExpertsConfig, GateUp, Quantization, checks};
 
 /// The weights, biases and activation of a layer's experts. Each expert computes
 /// `down(nonlinearity(up(x) + up_bias)) + down_bias`.
 ///
 /// Weights are read where they lie, as a stack with the experts' matrices on top of each other, or as a
-/// [`List`](crate::List) of matrices. All are BF16, all F16 or all [FP8](crate::quantize_weights). The options are
+/// [`List`](crate::List) of matrices. All are BF16, all F16, or all have one [`Quantization`]. The options are
 /// those of [`Description`].
 ///
 /// ```no_run
@@ -41,6 +42,7 @@ pub struct Description<W, B> {
     pub(crate) nonlinearity: Nonlinearity,
     pub(crate) interleaved: bool,
     pub(crate) transposed: bool,
+    weights_only: bool,
 }
 
 impl<W, B> Description<W, B> {
@@ -57,6 +59,7 @@ impl<W, B> Description<W, B> {
             nonlinearity: Nonlinearity::SWIGLU,
             interleaved: false,
             transposed: false,
+            weights_only: false,
         }
     }
 
@@ -78,6 +81,12 @@ impl<W, B> Description<W, B> {
     /// Says that every matrix is stored as `[in, out]`.
     pub fn transposed(self, on: bool) -> Self {
         Self { transposed: on, ..self }
+    }
+
+    /// Keeps the tokens and their gradients in BF16 under quantized weights, of which only the rowwise codes are then read.
+    /// Any layout that a cast writes will do.
+    pub fn weights_only(self, on: bool) -> Self {
+        Self { weights_only: on, ..self }
     }
 
     /// A bias on the first product: F32, F16 or BF16, with a row for each expert and a column for each feature of `up`.
@@ -118,6 +127,13 @@ impl<W, B> Description<W, B> {
             let (gate_proj, of_gate_proj) = of_weights("gate_proj", gate_proj)?;
             checks::shape("gate_proj", gate_proj, up, "like up")?;
             is_like_up("gate_proj", of_gate_proj)?;
+            let is_taken = !quantization.is_microscaled();
+            ensure!(
+                is_taken,
+                Value,
+                "gate_proj",
+                "is given, but {quantization:?} needs it in one tensor with up"
+            );
         }
 
         let dtype = if quantization == Quantization::None { up.dtype } else { DType::BF16 };
@@ -128,6 +144,7 @@ impl<W, B> Description<W, B> {
             inner,
             dtype,
             quantization,
+            stored: false,
             nonlinearity,
             gate_up,
             transposed,
@@ -163,7 +180,10 @@ impl<W, B> Description<W, B> {
 impl Experts<'_> {
     /// Checks that the weights and biases are those of `count` experts, and returns their sizes and form.
     pub fn config(&self, count: usize) -> Result<ExpertsConfig> {
-        self.checked(count, |name, weights| as_stack(name, weights, count), Shaped::shape)
+        let as_stack = |name, weights: &Operand<'_>| as_stack(name, weights, count, self.weights_only);
+        let mut all = [self.up, self.down].into_iter().chain(self.gate_proj);
+        let stored = all.any(|weights| matches!(weights, Operand::Stored(_) | Operand::StoredList(_)));
+        Ok(ExpertsConfig { stored, ..self.checked(count, as_stack, Shaped::shape)? })
     }
 }
 
@@ -175,42 +195,46 @@ impl Description<&HostTensor, &HostTensor> {
 }
 
 /// The shape that the weights of `count` experts have as one stack, and how they are quantized.
-fn as_stack(name: &'static str, weights: &Operand<'_>, count: usize) -> Result<(Shape, Quantization)> {
+fn as_stack(
+    name: &'static str,
+    weights: &Operand<'_>,
+    count: usize,
+    weights_only: bool,
+) -> Result<(Shape, Quantization)> {
     let unquantized = |shape: Shape| {
         shape.must_hold(name, &[DType::BF16, DType::F16])?;
         Ok((shape, Quantization::None))
+    };
+    let of_cast = |layout: Layout, grouping: Grouping| match weights_only {
+        true => Ok(Quantization::WeightsOnly),
+        false => Quantization::of_weights(name, layout, grouping),
+    };
+    let of_stored = |weights: &StoredWeights<Tensor<'_>>, groups: usize| {
+        let is_expanded = weights_only || weights.shape().dtype == DType::E2M1;
+        weights
+            .check_groups(name, groups)
+            .map(|()| if is_expanded { Quantization::WeightsOnly } else { Quantization::Fp8 })
     };
     match weights {
         Operand::Tensor(stack) => unquantized(stack.shape()),
         Operand::List(list) => unquantized(stacked(name, list.items().iter().map(Shaped::shape), count)?),
         Operand::Quantized(stack) => {
-            fp8::check_weights(name, stack.layout(), count)?;
-            Ok((stack.layout().shape(), Quantization::Fp8))
+            Ok((stack.layout().shape(), of_cast(stack.layout(), Grouping::Stacked(count))?))
         }
         Operand::QuantizedList(list) => {
-            list.items().iter().try_for_each(|matrix| fp8::check_listed(name, matrix.layout()))?;
-            let shapes = list.items().iter().map(|matrix| matrix.layout().shape());
-            Ok((stacked(name, shapes, count)?, Quantization::Fp8))
+            let shape = stacked(name, list.items().iter().map(|matrix| matrix.layout().shape()), count)?;
+            let of_matrix = |_, matrix: &Quantized<_>| of_cast(matrix.layout(), Grouping::Whole);
+            Ok((shape, list.items().iter().try_fold(Quantization::None, of_matrix)?))
         }
-        Operand::Stored(stack) => Ok((stack.shape(), stored_quantization(name, stack, count)?)),
+        Operand::Stored(stack) => Ok((stack.shape(), of_stored(stack, count)?)),
         Operand::StoredList(list) => {
             let shape = stacked(name, list.items().iter().map(StoredWeights::shape), count)?;
-            Ok((shape, stored_quantization(name, &list.items()[0], 1)?))
+            Ok((shape, of_stored(&list.items()[0], 1)?))
         }
         _ => {
             Err(Error::invalid(name, Rule::Value, "must be a stack or a list of the experts' weights".into()))
         }
     }
-}
-
-fn stored_quantization(
-    name: &'static str,
-    weights: &StoredWeights<Tensor<'_>>,
-    count: usize,
-) -> Result<Quantization> {
-    weights.check_groups(name, count)?;
-    weights.shape().must_hold(name, DType::FP8)?;
-    Ok(Quantization::Fp8)
 }
 
 /// The shape of a list's matrices on top of each other.

@@ -14,13 +14,14 @@ use crate::backward::Backward;
 use crate::buffers::{Buffers, Saved};
 use crate::memory::Activation::Dproduct;
 use crate::memory::{Extents, Home, Purpose, Sizes};
+use crate::quantization::Rounding;
 use crate::steps::Steps;
 use crate::{Experts, ExpertsConfig, Gradients, Recipe, Routing, checks};
 
 /// [`Experts`] under a routing. It only borrows, so make one for each step.
 ///
-/// The tokens have the weights' type. Where the weights are [FP8](crate::quantize_weights), the tokens are BF16, and are
-/// cast to E4M3 before each product, by a [`Recipe`].
+/// The tokens have the weights' type. Under quantized weights they are BF16, and the weights' [`Quantization`](crate::Quantization) says what
+/// they are cast to before each product. FP8 follows a [`Recipe`].
 ///
 /// The passes use two buffers of bytes, which start at multiples of 16. `saved` carries activations from the forward
 /// pass to the backward pass. The workspace carries nothing, so the layers of a model can share one.
@@ -32,6 +33,8 @@ pub struct Layer<'a> {
     extents: Extents,
     sizes: Sizes,
     purpose: Purpose,
+    /// For NVFP4, with the states of both gradients.
+    rounding: Rounding<'a>,
 }
 
 impl<'a> Layer<'a> {
@@ -55,6 +58,7 @@ impl<'a> Layer<'a> {
             extents,
             sizes: Sizes::new(&extents)?,
             purpose: Purpose::Training,
+            rounding: Rounding::DEFAULT,
         })
     }
 
@@ -76,6 +80,21 @@ impl<'a> Layer<'a> {
     #[must_use]
     pub fn recipe(self, recipe: Recipe) -> Self {
         Self { extents: Extents { recipe, ..self.extents }, ..self }
+    }
+
+    /// Has an NVFP4 layer round its gradients stochastically, so that they are unbiased. `state` has four elements: a seed
+    /// and an offset for `dy`, and another pair for the gradient of the first product. Give every layer and every step
+    /// pairs of its own.
+    #[must_use]
+    pub fn stochastic(self, state: impl Into<Buffer<'a, u64>>) -> Self {
+        Self { rounding: Rounding { state: Some(state.into()), ..self.rounding }, ..self }
+    }
+
+    /// The signs of the random Hadamard transform that an NVFP4 layer passes both inputs of wgrad through, or `None` for no
+    /// transform. The default is Transformer Engine's signs.
+    #[must_use]
+    pub fn rht(self, signs: Option<u16>) -> Self {
+        Self { rounding: Rounding { signs, ..self.rounding }, ..self }
     }
 
     /// The bytes of `saved`.
@@ -151,8 +170,11 @@ impl<'a> Layer<'a> {
         saved: Saved<'s>,
         workspace: BufferMut<'s, u8>,
     ) -> Result<Steps<'s>> {
-        let buffers = Buffers::bind(stream, self.extents, &self.sizes, self.purpose, saved, workspace)?;
-        Ok(Steps { stream, routing: self.routing, experts: self.experts, buffers })
+        let mut buffers = Buffers::bind(stream, self.extents, &self.sizes, self.purpose, saved, workspace)?;
+        let states = self.rounding.state.map(|both| buffers.split_states(both)).transpose()?;
+        let [of_dy, of_dproduct] = [0, 1].map(|index| states.map(|states| states[index]));
+        let roundings = [None, of_dy, of_dproduct].map(|state| Rounding { state, ..self.rounding });
+        Ok(Steps { stream, routing: self.routing, experts: self.experts, buffers, roundings })
     }
 
     fn check_tokens(&self, tensors: impl IntoIterator<Item = (&'static str, Shape)>) -> Result<()> {
@@ -178,7 +200,7 @@ impl<'a> Layer<'a> {
         gradients.check_parameters(&self.config, self.purpose != Purpose::Training)
     }
 
-    /// Refuses FP8 weights that lack the codes which a pass reads.
+    /// Refuses quantized weights that lack the codes which a pass reads.
     fn check_codes(
         &self,
         argument: &'static str,
@@ -190,7 +212,9 @@ impl<'a> Layer<'a> {
             Some(Operand::QuantizedList(list)) => list.items(),
             _ => &[],
         };
-        let direction = if is_forward == self.config.transposed { Columnwise } else { Rowwise };
+        let casts_tokens = self.extents.quantizations[usize::from(!is_forward)].casts_tokens();
+        let direction =
+            if casts_tokens && is_forward == self.config.transposed { Columnwise } else { Rowwise };
         let pass = if is_forward { "forward" } else { "backward" };
         let is_there = codes.iter().all(|codes| codes.part(direction).is_some());
         ensure!(is_there, Value, argument, "has no {direction:?} codes, which the {pass} pass reads");

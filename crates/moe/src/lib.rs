@@ -1,4 +1,5 @@
-//! A mixture-of-experts layer, forward and backward, in BF16, F16 or block-scaled FP8.
+//! A mixture-of-experts layer, forward and backward, in BF16, F16, block-scaled FP8, MXFP8 or NVFP4, or on the
+//! quantized weights of a checkpoint.
 //!
 //! | Operation | What it does |
 //! |---|---|
@@ -9,7 +10,7 @@
 //! | [`Experts`] | Describes the experts: their weights, biases and activation |
 //! | [`Layer`] | Runs the experts: `y[t] = Σ gate · down(activation(up(x[t])))` |
 //! | [`Gradients`] | Says which gradients the backward pass computes |
-//! | [`quantize_weights`] | Prepares a weight stack for FP8 |
+//! | [`quantize_weights`] | Prepares a weight stack for FP8, MXFP8 or NVFP4 |
 //!
 //! The host never sees the routing, so a whole step fits in one CUDA graph that follows it.
 //!
@@ -46,6 +47,7 @@ mod gradients;
 mod layer;
 mod memory;
 mod products;
+mod quantization;
 mod recipe;
 pub mod reference;
 mod router;
@@ -57,7 +59,7 @@ pub use choices::{Combine, dispatch};
 pub use codes::dispatch_codes;
 pub use config::{ExpertsConfig, GateUp, Quantization};
 pub use experts::{Description, Experts};
-pub use fp8::{quantize_weights, weights_layout};
+pub use fp8::weights_layout;
 use fusewire_core::jit::Unit;
 use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
@@ -68,6 +70,7 @@ pub use fusewire_core::{
 pub use fusewire_grouped_gemm::{GroupedGemm, Operand};
 pub use gradients::{Gradients, WeightsMut};
 pub use layer::Layer;
+pub use quantization::quantize_weights;
 pub use recipe::Recipe;
 pub use router::Router;
 pub use routing::{ExpertId, Routing};

@@ -7,8 +7,8 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use fusewire_core::Direction::{Columnwise, Rowwise};
-use fusewire_core::{DType, Direction, Layout, Result, Scaling, Shape};
-use fusewire_grouped_gemm::Swiglu;
+use fusewire_core::{DType, Direction, Grouping, Layout, Result, Scaling, Shape};
+use fusewire_grouped_gemm::{Swiglu, workspace_len};
 
 use self::Activation::*;
 use self::Step::*;
@@ -70,6 +70,10 @@ pub(crate) enum Activation {
     UnitsAgain,
     DgateParts,
     Dx,
+    /// Room in each pass for rows in 16 bits that last one step: routed tokens before their cast to MXFP8 or NVFP4, and
+    /// those codes as a product expands them.
+    Wide,
+    WideAgain,
 }
 
 /// An activation as it was computed, or one direction of its FP8 codes.
@@ -108,6 +112,11 @@ const IN_FP8: &[Uses] = &[
     (Dx, None, UpDgrad, &[UpDgrad]),
 ];
 
+/// MXFP8 and NVFP4 have these too.
+const MICROSCALED: &[Uses] = &[(Wide, None, DispatchX, &[Down]), (WideAgain, None, DispatchDy, &[UpDgrad])];
+
+const MOST_TENSORS: usize = IN_FP8.len() + MICROSCALED.len();
+
 /// What the tensors' sizes depend on.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Extents {
@@ -118,22 +127,38 @@ pub(crate) struct Extents {
     /// The columns of the first product.
     pub width: usize,
     pub down_bias: bool,
-    /// Of everything that is not FP8.
+    /// Of everything that is not quantized.
     pub dtype: DType,
-    pub fp8: bool,
+    /// Of the forward and of the backward pass.
+    pub quantizations: [Quantization; 2],
     pub recipe: Recipe,
 }
 
 impl Extents {
     pub fn new(config: &ExpertsConfig, rows: usize) -> Self {
         let ExpertsConfig { count: experts, hidden, inner, dtype, quantization, down_bias, .. } = *config;
-        let (width, fp8) = (config.width(), quantization == Quantization::Fp8);
-        Self { rows, experts, hidden, inner, width, down_bias, dtype, fp8, recipe: Recipe::default() }
+        let quantizations =
+            [quantization, if config.stored { Quantization::WeightsOnly } else { quantization }];
+        let (width, recipe) = (config.width(), Recipe::default());
+        Self { rows, experts, hidden, inner, width, down_bias, dtype, quantizations, recipe }
+    }
+
+    /// Its tensors. Each pass has those of its own quantization.
+    fn table(&self) -> impl Iterator<Item = &'static Uses> {
+        let [forward, backward] =
+            self.quantizations.map(|own| if own.casts_tokens() { IN_FP8 } else { IN_16_BITS });
+        let is_forward = |uses: &&Uses| uses.2 < DispatchDy;
+        let extra = if self.quantizations[0].is_microscaled() { MICROSCALED } else { &[] };
+        forward
+            .iter()
+            .filter(is_forward)
+            .chain(backward.iter().filter(move |uses| !is_forward(uses)))
+            .chain(extra)
     }
 
     pub fn shape(&self, activation: Activation) -> Shape {
         let (dtype, cols) = match activation {
-            X | Y | Dy | Dx => (self.dtype, self.hidden),
+            X | Y | Dy | Dx | Wide | WideAgain => (self.dtype, self.hidden),
             Product | Dproduct => (self.dtype, self.width),
             Units | UnitsAgain => (self.dtype, self.inner),
             DgateParts => (DType::F32, self.dgate_parts()[1].end),
@@ -149,18 +174,39 @@ impl Extents {
     }
 
     pub fn layout(&self, activation: Activation, directions: &[Direction]) -> Result<Layout> {
+        if self.quantizations[0].is_microscaled() {
+            return self.quantizations[0].layout(self.shape(activation), Grouping::Routed(self.experts));
+        }
         let is_input_of_wgrad = matches!((activation, directions), (X | UnitsAgain, [Columnwise]));
         let scaling = if is_input_of_wgrad { self.recipe.wgrad_scaling() } else { Scaling::Block1x128 };
         fp8::routed_layout(self.shape(activation), scaling, self.experts)
     }
 
-    /// Scales lie after their codes, with room for those of any recipe.
-    fn len(&self, activation: Activation, form: Form) -> Result<usize> {
+    /// Scales lie after their codes, with room for those of any recipe, and NVFP4's amaxes after them.
+    pub fn len(&self, activation: Activation, form: Form) -> Result<usize> {
+        match activation {
+            Wide => return self.widened_len([X, Units], &[Rowwise]),
+            WideAgain => return self.widened_len([Dy, Dproduct], Direction::BOTH),
+            _ => {}
+        }
         let Some(direction) = form else { return Ok(padded_len(self.shape(activation))) };
         let layout = |recipe| Self { recipe, ..*self }.layout(activation, &[direction]);
         let layouts = [layout(Recipe::Blockwise)?, layout(Recipe::TiledWgrad)?];
         let [of_lines, of_tiles] = layouts.map(|layout| padded_len(layout.scale_shape(direction)));
-        Ok(padded_len(layouts[0].data_shape(direction)).saturating_add(of_lines.max(of_tiles)))
+        let after_codes =
+            of_lines.max(of_tiles).saturating_add(layouts[0].amax_shape().map_or(0, padded_len));
+        Ok(padded_len(layouts[0].data_shape(direction)).saturating_add(after_codes))
+    }
+
+    /// The most that a product needs to expand one of `inputs`.
+    fn widened_len(&self, inputs: [Activation; 2], directions: &[Direction]) -> Result<usize> {
+        let mut most = 0;
+        for input in inputs {
+            let layout = self.layout(input, directions)?;
+            most =
+                directions.iter().map(|&direction| workspace_len(layout, direction)).fold(most, usize::max);
+        }
+        Ok(most.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX))
     }
 }
 
@@ -205,17 +251,16 @@ impl Place {
 /// The sizes of a layer's tensors.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sizes {
-    table: &'static [Uses],
-    lens: [usize; IN_FP8.len()],
+    tensors: [Option<(&'static Uses, usize)>; MOST_TENSORS],
 }
 
 impl Sizes {
     pub fn new(extents: &Extents) -> Result<Self> {
-        let (table, mut lens) = (if extents.fp8 { IN_FP8 } else { IN_16_BITS }, [0; _]);
-        for (len, &(activation, form, ..)) in lens.iter_mut().zip(table) {
-            *len = extents.len(activation, form)?;
+        let mut tensors = [None; _];
+        for (tensor, uses @ &(activation, form, ..)) in tensors.iter_mut().zip(extents.table()) {
+            *tensor = Some((uses, extents.len(activation, form)?));
         }
-        Ok(Self { table, lens })
+        Ok(Self { tensors })
     }
 
     /// The bytes that a buffer needs.
@@ -235,8 +280,8 @@ impl Sizes {
         let is_fused = |step: Step| fuses_casts && matches!(step, CastUnitsAgain | CastDproduct);
         let runs = |&&step: &&Step| purpose.runs(step) && !is_fused(step);
         let mut places = [None; _];
-        for ((place, &(activation, form, first, readers)), len) in
-            places.iter_mut().zip(self.table).zip(self.lens)
+        for (place, (&(activation, form, first, readers), len)) in
+            places.iter_mut().zip(self.tensors.into_iter().flatten())
         {
             let (first, last) = (if is_fused(first) { DownDgrad } else { first }, readers.iter().rfind(runs));
             *place = last.map(|&last| Place { tensor: (activation, form), first, last, offset: 0, len });
@@ -255,7 +300,7 @@ impl Sizes {
 /// The places of a layer's tensors.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Memory {
-    places: [Option<Place>; IN_FP8.len()],
+    places: [Option<Place>; MOST_TENSORS],
 }
 
 impl Memory {
@@ -284,9 +329,17 @@ mod tests {
 
     const PURPOSES: &[Purpose] = &[Purpose::Training, Purpose::Frozen, Purpose::Inference];
 
-    fn sizes([rows, experts, hidden, inner]: [usize; 4], fp8: bool) -> Sizes {
-        let plain = Extents::new(&ExpertsConfig::new(experts, hidden, inner, DType::BF16), rows);
-        Sizes::new(&Extents { fp8, ..plain }).unwrap()
+    /// A quantization, and whether the weights are stored.
+    type Kind = (Quantization, bool);
+    const BF16: Kind = (Quantization::None, false);
+    const FP8: Kind = (Quantization::Fp8, false);
+    const KINDS: &[Kind] =
+        &[BF16, FP8, (Quantization::Fp8, true), (Quantization::Mxfp8, false), (Quantization::Nvfp4, false)];
+
+    fn sizes([rows, experts, hidden, inner]: [usize; 4], (quantization, stored): Kind) -> Sizes {
+        let config =
+            ExpertsConfig { quantization, stored, ..ExpertsConfig::new(experts, hidden, inner, DType::BF16) };
+        Sizes::new(&Extents::new(&config, rows)).unwrap()
     }
 
     proptest! {
@@ -295,10 +348,10 @@ mod tests {
         /// What the views' safety rests on.
         #[test]
         fn tensors_that_are_live_together_are_disjoint_and_in_their_buffers(
-            extents in [0..999usize, 1..9usize, 0..300usize, 0..300usize], fp8: bool, fuses_casts: bool,
-            purpose in proptest::sample::select(PURPOSES),
+            extents in [0..999usize, 1..9usize, 0..300usize, 0..300usize], fuses_casts: bool,
+            kind in proptest::sample::select(KINDS), purpose in proptest::sample::select(PURPOSES),
         ) {
-            let memory = sizes(extents, fp8).place(purpose, fuses_casts);
+            let memory = sizes(extents, kind).place(purpose, fuses_casts);
             for step in memory.places.iter().flatten().map(|place| place.first) {
                 for home in [Home::Saved, Home::Workspace] {
                     let is_live = |place: &&Place| (place.first..=place.last).contains(&step);
@@ -315,18 +368,18 @@ mod tests {
     /// The table of `docs/expert-layer.md`.
     #[test]
     fn qwen3s_layer_takes_what_the_manual_says() {
-        let mib = |(fp8, frozen)| {
-            let sizes = sizes([65536, 128, 2048, 768], fp8);
+        let mib = |(kind, frozen)| {
+            let sizes = sizes([65536, 128, 2048, 768], kind);
             [Home::Saved, Home::Workspace]
                 .map(|home| sizes.len(Purpose::of_training(frozen), home).div_ceil(1 << 20))
         };
-        let kinds = [(false, false), (false, true), (true, false), (true, true)];
+        let kinds = [(BF16, false), (BF16, true), (FP8, false), (FP8, true)];
         assert_eq!(kinds.map(mib), [[288, 451], [192, 451], [254, 415], [192, 355]]);
     }
 
     #[test]
     fn a_size_past_the_address_space_saturates() {
         let most = fusewire_core::MAX_EXTENT;
-        assert_eq!(sizes([most, 1, most, most], false).len(Purpose::Training, Home::Workspace), usize::MAX);
+        assert_eq!(sizes([most, 1, most, most], BF16).len(Purpose::Training, Home::Workspace), usize::MAX);
     }
 }
