@@ -1,4 +1,4 @@
-//! Trains a small layer to imitate another, in BF16 and by each FP8 recipe, and prints the loss curves.
+//! Trains a small layer to imitate another, in BF16, FP8, MXFP8 and NVFP4, and prints the loss curves.
 //!
 //! The loss and the optimizer are on the host, to keep the example short. The router is a fixed random draw.
 
@@ -19,6 +19,19 @@ const STEPS: usize = 301;
 const OF_TOKENS: Shape = Shape::new(DType::BF16, TOKENS, HIDDEN);
 const STACKS: [Shape; 2] =
     [Shape::new(DType::BF16, EXPERTS * 2 * INNER, HIDDEN), Shape::new(DType::BF16, EXPERTS * HIDDEN, INNER)];
+
+/// Sets the options of a layer.
+type Options = for<'a> fn(Layer<'a>) -> Layer<'a>;
+
+/// The columns of the table.
+const WAYS: [(&str, Quantization, Options); 6] = [
+    ("BF16", Quantization::None, |layer| layer),
+    ("Blockwise", Quantization::Fp8, |layer| layer.recipe(Recipe::Blockwise)),
+    ("TiledWgrad", Quantization::Fp8, |layer| layer.recipe(Recipe::TiledWgrad)),
+    ("MXFP8", Quantization::Mxfp8, |layer| layer),
+    ("NVFP4", Quantization::Nvfp4, |layer| layer),
+    ("NVFP4, no RHT", Quantization::Nvfp4, |layer| layer.rht(None)),
+];
 
 /// F32 master weights under Adam.
 struct Parameter {
@@ -54,15 +67,18 @@ fn upload(stream: &Arc<CudaStream>, shape: Shape, values: &[f32]) -> Result<Devi
     DeviceTensor::upload(stream, &HostTensor::from_fn(shape, |row, col| values[row * shape.cols + col]))
 }
 
-/// Returns the mean squared error before each step. With no recipe it trains in BF16.
-fn train(stream: &Arc<CudaStream>, fp8: Option<Recipe>) -> Result<Vec<f32>> {
+/// Returns the mean squared error before each step.
+fn train(stream: &Arc<CudaStream>, quantization: Quantization, options: Options) -> Result<Vec<f32>> {
     let mut rng = SmallRng::seed_from_u64(0);
     let [teacher, mut student] = [(); 2].map(|()| STACKS.map(|shape| Parameter::new(shape, &mut rng)));
     let on_device = |weights: &Parameter| upload(stream, weights.shape, &weights.values);
     let teacher = [on_device(&teacher[0])?, on_device(&teacher[1])?];
 
-    let codes = |shape: Shape| Quantized::zeros(stream, weights_layout(shape, EXPERTS)?, Direction::BOTH);
-    let [mut up_codes, mut down_codes] = [codes(STACKS[0])?, codes(STACKS[1])?];
+    let codes = |shape: Shape| {
+        Quantized::zeros(stream, quantization.weights_layout(shape, EXPERTS)?, Direction::BOTH)
+    };
+    let mut codes =
+        if quantization == Quantization::None { None } else { Some([codes(STACKS[0])?, codes(STACKS[1])?]) };
     let zeros = |shape: Shape| DeviceTensor::zeros(stream, shape);
     let [mut y, mut dx, mut dup, mut ddown] =
         [zeros(OF_TOKENS)?, zeros(OF_TOKENS)?, zeros(STACKS[0])?, zeros(STACKS[1])?];
@@ -87,13 +103,16 @@ fn train(stream: &Arc<CudaStream>, fp8: Option<Recipe>) -> Result<Vec<f32>> {
         let target = y.download(stream)?;
 
         let [up, down] = [on_device(&student[0])?, on_device(&student[1])?];
-        let layer = if let Some(recipe) = fp8 {
+        let layer = if let Some([up_codes, down_codes]) = &mut codes {
             quantize_weights(stream, up.view(), up_codes.view_mut())?;
             quantize_weights(stream, down.view(), down_codes.view_mut())?;
-            Layer::new(&routing, up_codes.view(), down_codes.view())?.recipe(recipe)
+            Layer::new(&routing, up_codes.view(), down_codes.view())?
         } else {
             Layer::new(&routing, up.view(), down.view())?
         };
+        // Only NVFP4 reads these seeds and offsets.
+        let state = stream.clone_htod(&[1, step as u64, 2, step as u64])?;
+        let layer = options(layer).stochastic(&state);
         let (mut saved, mut workspace) = (layer.saved(stream)?, layer.workspace(stream)?);
         layer.forward(stream, x.view(), y.view_mut(), &mut saved, &mut workspace)?;
 
@@ -111,12 +130,11 @@ fn train(stream: &Arc<CudaStream>, fp8: Option<Recipe>) -> Result<Vec<f32>> {
 
 fn main() -> anyhow::Result<()> {
     let stream = open_gpu(0)?.default_stream();
-    let bf16 = train(&stream, None)?;
-    let blockwise = train(&stream, Some(Recipe::Blockwise))?;
-    let tiled = train(&stream, Some(Recipe::TiledWgrad))?;
-    println!("step       BF16  Blockwise TiledWgrad");
+    let curves = WAYS.iter().map(|&(_, quantization, options)| train(&stream, quantization, options));
+    let curves: Vec<Vec<f32>> = curves.collect::<Result<_>>()?;
+    println!("step{}", WAYS.map(|(name, ..)| format!("{name:>15}")).concat());
     for step in (0..STEPS).step_by(25) {
-        println!("{step:4} {:10.5} {:10.5} {:10.5}", bf16[step], blockwise[step], tiled[step]);
+        println!("{step:4}{}", String::from_iter(curves.iter().map(|curve| format!("{:15.5}", curve[step]))));
     }
     Ok(())
 }

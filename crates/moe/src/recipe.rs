@@ -3,7 +3,7 @@
 use fusewire_core::Scaling;
 
 /// Which elements share a scale in an FP8 [`Layer`](crate::Layer). All codes are E4M3 and all scales are powers of two.
-/// The recipes differ only in the weights' gradients. [`Fp8Step`](crate::reference::Fp8Step) is their specification.
+/// The recipes differ only in the weights' gradients. [`QuantizedStep`](crate::reference::QuantizedStep) is their specification.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Recipe {

@@ -1,13 +1,13 @@
 //! The layer on the CPU, in FP64. It needs no CUDA, and is the specification of the kernels.
 
 mod expert;
-mod fp8;
 mod matrix;
+mod quantized;
 mod step;
 
 pub use expert::{ChoiceGradients, Expert};
-pub use fp8::Fp8Step;
 use fusewire_core::{HostTensor, Result, Shape, Shaped, ensure};
+pub use quantized::QuantizedStep;
 pub use step::{Step, Wanted, forward};
 
 pub use crate::router::TokenRouter;

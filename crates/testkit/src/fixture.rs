@@ -25,6 +25,11 @@ impl Fixture {
         Self(include_bytes!("../fixtures/pytorch-autograd.safetensors")[..].into())
     }
 
+    /// A small gpt-oss layer in MXFP4 and what transformers makes of it, from `crates/bench/peers/gpt_oss.py`.
+    pub fn gpt_oss() -> Self {
+        Self(include_bytes!("../fixtures/gpt-oss.safetensors")[..].into())
+    }
+
     /// transformers' routers.
     pub fn routers() -> Self {
         Self(include_bytes!("../fixtures/transformers-routers.safetensors")[..].into())

@@ -6,11 +6,13 @@ mod form;
 mod forms;
 mod gpu;
 mod gradients;
+mod microscaled;
 mod overflow;
 mod problem;
 mod recipe;
 mod refusals;
 mod router;
+mod stored;
 
 use fusewire_moe::reference::{Expert, Routing};
 use fusewire_moe::{DType, HostTensor, Rule, Shape};

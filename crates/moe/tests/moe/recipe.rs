@@ -15,7 +15,7 @@ pub fn in_fp8(problem: &Problem) -> [HostTensor; 5] {
 fn by_recipe(problem: &Problem, recipe: Recipe) -> [HostTensor; 5] {
     let Problem { ids, gates, top_k, experts, up, down, x, dy } = problem;
     let routing = reference::Routing::new(ids, gates, *top_k, *experts).unwrap();
-    let step = reference::Fp8Step::new(recipe, &routing, up, down, x, dy).unwrap();
+    let step = reference::QuantizedStep::fp8(recipe, &routing, up, down, x, dy).unwrap();
     let dgates = HostTensor::from_slice(&Vec::from_iter(step.dgates.values()), 1, ids.len()).unwrap();
     [step.y, step.dx, dgates, step.dup, step.ddown]
 }
