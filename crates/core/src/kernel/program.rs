@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use bytemuck::NoUninit;
 use cudarc::driver::{result, sys};
 
-use super::{Device, Mirror};
+use super::{Device, Mirror, parallel};
 use crate::jit::{self, File, Source, Unit};
 use crate::registry::Registry;
 use crate::{Error, Result};
@@ -105,6 +105,10 @@ impl<K: Kernel> Program<K> {
     /// its context does.
     pub(super) fn function(&self, kernel: K, context: u64, device: &Device) -> Result<Function<K>> {
         let block = kernel.block();
+        // Launches are off while variants are listed, so nothing uses this handle.
+        if parallel::is_listed(|| kernel.unit(), device.arch) {
+            return Ok(Function { handle: std::ptr::null_mut(), block, kernel: PhantomData });
+        }
         let handle = self.loaded.get_or_make((context, kernel), || load(&kernel.unit(), device, block))?;
         Ok(Function { handle: handle.0, block, kernel: PhantomData })
     }
