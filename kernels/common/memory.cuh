@@ -67,5 +67,12 @@ DEVICE void copy_async_or_zero(uint4& target, const void* source, bool copies) {
                : "memory");
 }
 
+// Likewise for a word of 4, 8 or 16 bytes, whose neighbours L1 keeps.
+template <class W> DEVICE void copy_word_async(W& target, const void* source, u32 bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(&target)), "l"(source),
+               "n"(sizeof(W)), "r"(bytes)
+               : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <u32 PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }

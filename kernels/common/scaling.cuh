@@ -2,6 +2,14 @@
 #pragma once
 #include "common/formats.cuh"
 
+// The largest magnitude in the lines of TEAM neighbouring lanes, skipping NaN.
+template <u32 TEAM, class T> DEVICE float team_amax(const Line<T>& line) {
+  float amax = 0;
+  UNROLL for (u32 j = 0; j < 8; ++j) amax = fmaxf(amax, fabsf(line[j]));
+  UNROLL for (u32 bit = 1; bit < TEAM; bit *= 2) amax = fmaxf(amax, from_partner(amax, bit));
+  return amax;
+}
+
 // The F32 scale that takes an amax to the top of a format.
 struct ScaleRule {
   float epsilon;

@@ -15,7 +15,8 @@ struct Params {
   Groups groups;                  // where the tokens are Listed, only their count
   u32 out_features, in_features;  // the weights' rows and columns, where the tokens are not Listed
   u32 raster_swizzle;             // rows of tiles that are walked together
-  u32 unused[3];
+  u32 rotates_k;                  // whether a tile may start anywhere along K, which changes how its sums round
+  u32 unused[2];
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 

@@ -18,14 +18,6 @@ static_assert(sizeof(Params) == PARAMS_BYTES);
 constexpr Scaling BLOCKS = Scaling::Block1x128;
 constexpr u32 TEAM = Scheme<BLOCKS>::LENGTH / 8;
 
-// The largest magnitude in the lines of this thread's team, skipping NaN.
-DEVICE float team_amax(const Line<BF16>& line) {
-  float amax = 0;
-  UNROLL for (u32 j = 0; j < 8; ++j) amax = fmaxf(amax, fabsf(line[j]));
-  UNROLL for (u32 bit = 1; bit < TEAM; bit *= 2) amax = fmaxf(amax, from_partner(amax, bit));
-  return amax;
-}
-
 extern "C" __global__ __launch_bounds__(THREADS) void dispatch_codes(const __grid_constant__ Params p) {
   await_earlier_kernels();
   const u64 worker = u64(blockIdx.x) * THREADS + threadIdx.x, team = worker / TEAM;
@@ -39,7 +31,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void dispatch_codes(const __gri
 
   const Line<BF16> line = load_line<BF16, ALIGNED>(p.tokens.row(token), col, count);
   u32 own_row = row_of(member);
-  const float scale = p.rule.scale<E4M3>(team_amax(line), BF16::LARGEST);
+  const float scale = p.rule.scale<E4M3>(team_amax<TEAM>(line), BF16::LARGEST);
   const Line<E4M3> codes = make_line<E4M3>([&](u32 j) { return line[j] * scale; });
 
   // Each member fetches the row of one choice and stores its scale. All then store their codes in each of those rows.

@@ -28,7 +28,7 @@ DEVICE void limit_groups(const Router& router, u32 experts, u32 (&keys)[PER_LANE
   const u32 key = key_of(value_of(best) + value_of(second));
 
   u32 rank = 0;
-  for (u32 other = 0; other < router.groups; ++other) {
+  _Pragma("unroll 8") for (u32 other = 0; other < router.groups; ++other) {
     const u32 others_key = from_lane(key, other);
     rank += others_key > key || (others_key == key && other < group);
   }
@@ -38,15 +38,22 @@ DEVICE void limit_groups(const Router& router, u32 experts, u32 (&keys)[PER_LANE
   }
 }
 
+// The largest `value(i)` from FIRST on, in a tree. One warp alone has nothing else with which to hide a chain's latency.
+template <u32 COUNT, u32 FIRST = 0, class Value> DEVICE u32 largest(Value value) {
+  if constexpr (COUNT == 1) {
+    return value(FIRST);
+  } else {
+    return max(largest<COUNT / 2, FIRST>(value), largest<COUNT / 2, FIRST + COUNT / 2>(value));
+  }
+}
+
 // Gives lane `j` the expert with the j-th largest key, or NONE from `top_k` on. The lower of two equals goes first.
 DEVICE u32 select_top_k(u32 top_k, u32 (&keys)[PER_LANE]) {
   u32 choice = NONE;
   for (u32 j = 0; j < top_k; ++j) {
-    u32 best = keys[0], index = 0;
-    UNROLL for (u32 i = 1; i < PER_LANE; ++i) {
-      if (keys[i] > best) best = keys[i], index = i;
-    }
-    const u32 winner = ~warp_max(best == warp_max(best) ? ~expert_at(index) : 0);
+    const u32 own = largest<PER_LANE>([&](u32 i) { return keys[i]; }), best = warp_max(own);
+    const u32 inverted_id = largest<PER_LANE>([&](u32 i) { return keys[i] == own ? ~expert_at(i) : 0; });
+    const u32 winner = ~warp_max(own == best ? inverted_id : 0);
     UNROLL for (u32 i = 0; i < PER_LANE; ++i) {
       if (expert_at(i) == winner) keys[i] = EXCLUDED;
     }

@@ -131,6 +131,12 @@ impl Workload {
             return Ok((self.number("rows")? * self.number("cols")?).saturating_mul(each));
         }
         let (rows, padded): (usize, usize) = (self.sizes()?.iter().sum(), self.padded_sizes()?.iter().sum());
+        if let Some(bits) = self.served_bits() {
+            let (hidden, tokens) = (self.number("hidden")?, rows / self.number("top_k")?.max(1));
+            let weights =
+                3 * self.sizes()?.iter().filter(|&&size| size > 0).count() * self.number("inner")?;
+            return Ok((hidden as f64 * (weights as f64 * bits / 8.0 + 4.0 * tokens as f64)) as usize);
+        }
         if self.is_layer() {
             let (hidden, tokens) = (self.number("hidden")?, rows / self.number("top_k")?.max(1));
             return Ok(hidden.saturating_mul(12 * self.sizes()?.len() * self.number("inner")? + 8 * tokens));
@@ -171,9 +177,24 @@ impl Workload {
         )
     }
 
-    /// The floating-point operations of a GEMM, or of a layer's six.
+    /// Whether it is a served layer.
+    pub fn is_served(&self) -> bool {
+        self.served_bits().is_some()
+    }
+
+    /// What a weight of a served layer takes, with its share of a four-bit format's scales.
+    fn served_bits(&self) -> Option<f64> {
+        let formats = [("serve_bf16", 16.0), ("serve_fp8", 8.0), ("serve_mxfp4", 4.25), ("serve_nvfp4", 4.5)];
+        formats.into_iter().find_map(|(op, bits)| (self.op == op).then_some(bits))
+    }
+
+    /// The floating-point operations of a GEMM, or of a layer's products.
     pub fn flops(&self) -> Result<f64> {
-        let (each, [a, b]) = if self.is_layer() { (18.0, ["hidden", "inner"]) } else { (2.0, ["n", "k"]) };
+        let (each, [a, b]) = match () {
+            () if self.is_layer() => (18.0, ["hidden", "inner"]),
+            () if self.is_served() => (6.0, ["hidden", "inner"]),
+            () => (2.0, ["n", "k"]),
+        };
         Ok(each
             * self.sizes()?.iter().sum::<usize>() as f64
             * self.number(a)? as f64

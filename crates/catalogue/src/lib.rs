@@ -12,7 +12,7 @@ pub fn units(arch: Arch, coverage: Coverage) -> Vec<Unit> {
         fusewire_transpose::catalogue(coverage),
         fusewire_hadamard::catalogue(arch, coverage),
         fusewire_grouped_gemm::catalogue(arch, coverage),
-        fusewire_moe::catalogue(coverage),
+        fusewire_moe::catalogue(arch, coverage),
     ]
     .concat()
 }

@@ -130,6 +130,7 @@ impl<'a> GroupedGemm<'a, '_> {
             groups: self.groups.map_or(Ok(listed), |groups| call.groups(groups, rows))?,
             out_features: n as u32,
             in_features: k as u32,
+            rotates_k: (!self.batch_invariant).into(),
             ..Params::zeroed()
         };
         let product = Product {
@@ -154,6 +155,8 @@ impl<'a> GroupedGemm<'a, '_> {
         }
         let request = Request {
             config: self.config,
+            batch_invariant: self.batch_invariant,
+            bias: product.bias.is_some(),
             #[cfg(feature = "cutlass")]
             cutlass: self.cutlass.is_some(),
             loads: load_obstacle(&operands, || device.arch == Arch::HOPPER && lacks_descriptor_fence()),

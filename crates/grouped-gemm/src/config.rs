@@ -100,6 +100,10 @@ impl Config {
 
     /// The config that a call starts from unless it is given another. Its [`Plan`](crate::Plan) has the one that runs.
     pub fn choose(problem: &Problem, device: &Device) -> Self {
+        Self::choose_up_to(256, problem, device)
+    }
+
+    pub(crate) fn choose_up_to(most_tile_rows: usize, problem: &Problem, device: &Device) -> Self {
         if device.arch != Arch::HOPPER {
             return Self::PORTABLE;
         }
@@ -110,7 +114,7 @@ impl Config {
         // Low tiles leave room for more stages, which is what streaming weights needs. Routed groups vary, so a
         // tile should hold twice the mean.
         let wanted = if problem.pass == Pass::Wgrad { rows } else { rows.saturating_mul(2) };
-        let mut tile_rows = wanted.clamp(1, 256).next_multiple_of(TensorMap::BOX_ROWS);
+        let mut tile_rows = wanted.clamp(1, most_tile_rows).next_multiple_of(TensorMap::BOX_ROWS);
         let tiles = |tile_rows: usize| {
             rows.div_ceil(tile_rows).saturating_mul(col_tiles).saturating_mul(problem.groups)
         };

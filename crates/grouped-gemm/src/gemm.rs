@@ -33,6 +33,7 @@ pub struct GroupedGemm<'a, 'list> {
     pub(crate) dbias: Option<TensorMut<'a>>,
     pub(crate) config: Option<Config>,
     pub(crate) workspace: Option<BufferMut<'a, u8>>,
+    pub(crate) batch_invariant: bool,
     #[cfg(feature = "cutlass")]
     pub(crate) cutlass: Option<crate::cutlass::launch::Selected<'a>>,
 }
@@ -68,6 +69,7 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             dbias: None,
             config: None,
             workspace: None,
+            batch_invariant: false,
             #[cfg(feature = "cutlass")]
             cutlass: None,
         }
@@ -116,6 +118,11 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
     /// [`workspace_len`](crate::workspace_len) bytes, at any address. Other products need none.
     pub fn workspace(self, workspace: impl Into<BufferMut<'a, u8>>) -> Self {
         Self { workspace: Some(workspace.into()), ..self }
+    }
+
+    /// Forward and dgrad: gives a row of the output the same bits whatever the other rows are, on one kind of GPU.
+    pub fn batch_invariant(self, on: bool) -> Self {
+        Self { batch_invariant: on, ..self }
     }
 
     /// Overrides [`Config::choose`].

@@ -71,6 +71,7 @@ pub(crate) struct Request {
     pub device: Device,
     /// The caller's own, which has passed its check.
     pub config: Option<Config>,
+    pub batch_invariant: bool,
     pub cutlass: bool,
     /// Why TMA cannot load the inputs, and why it cannot store the output.
     pub loads: Option<Obstacle>,
@@ -79,6 +80,7 @@ pub(crate) struct Request {
     pub b_line_scales: bool,
     pub expansion: Option<Expansion>,
     pub output: DType,
+    pub bias: bool,
     pub gelu: bool,
     pub accumulate: bool,
     /// If there is a SwiGLU, whether its units come in whole, aligned blocks.
@@ -96,12 +98,14 @@ impl Request {
             problem,
             device,
             config: None,
+            batch_invariant: false,
             cutlass: false,
             loads: None,
             stores: None,
             b_line_scales: problem.dtype.bits() == 8 && problem.pass == Pass::Wgrad,
             expansion: None,
             output: DType::BF16,
+            bias: false,
             gelu: false,
             accumulate: false,
             swiglu: None,
@@ -162,9 +166,15 @@ impl Request {
         if let Some(expansion) = self.expansion {
             return expansion.config(&self.problem, &self.device);
         }
-        let config = Config::choose(&self.problem, &self.device);
+        let config = Config::choose_up_to(self.most_tile_rows(), &self.problem, &self.device);
         let is_cramped = self.b_line_scales && config.tile_rows == 256;
         Config { stages: config.stages - usize::from(is_cramped), ..config }
+    }
+
+    /// The highest FP8 tiles apply a bias, and the scales of B's lines, in another order than the rest do.
+    fn most_tile_rows(&self) -> usize {
+        let is_fp8 = self.problem.dtype.bits() == 8;
+        if self.batch_invariant && is_fp8 && (self.bias || self.b_line_scales) { 192 } else { 256 }
     }
 
     fn epilogue(&self) -> (Epilogue, Option<Obstacle>) {

@@ -47,7 +47,8 @@ pub(crate) struct Params {
     pub out_features: u32,
     pub in_features: u32,
     pub raster_swizzle: u32,
-    pub unused: [u32; 3],
+    pub rotates_k: u32,
+    pub unused: [u32; 2],
 }
 
 mirror!(OperandRecord { side, slab, list, maps, list_stride, maps_stride, scaling, axis, stored });
@@ -68,6 +69,7 @@ mirror!(Params {
     out_features,
     in_features,
     raster_swizzle,
+    rotates_k,
     unused
 });
 

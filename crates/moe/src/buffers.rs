@@ -180,7 +180,7 @@ impl<'a> Buffers<'a> {
 }
 
 /// Returns the start, which is not rounded up, so that the bytes mean the same wherever they are moved.
-fn check(argument: &'static str, (len, start): (usize, u64), needed: usize) -> Result<u64> {
+pub(crate) fn check(argument: &'static str, (len, start): (usize, u64), needed: usize) -> Result<u64> {
     ensure!(len >= needed, Shape, argument, "has {len} bytes, but the layer's {argument}_len is {needed}");
     ensure!(start.is_multiple_of(16), Memory, argument, "starts at {start:#x}, but needs a multiple of 16");
     Ok(start)

@@ -35,6 +35,7 @@ pub struct Layer<'a> {
     purpose: Purpose,
     /// For NVFP4, with the states of both gradients.
     rounding: Rounding<'a>,
+    batch_invariant: bool,
 }
 
 impl<'a> Layer<'a> {
@@ -59,6 +60,7 @@ impl<'a> Layer<'a> {
             sizes: Sizes::new(&extents)?,
             purpose: Purpose::Training,
             rounding: Rounding::DEFAULT,
+            batch_invariant: false,
         })
     }
 
@@ -70,9 +72,8 @@ impl<'a> Layer<'a> {
     }
 
     /// Says that no backward pass follows. Nothing is saved, and the workspace is the forward pass's alone.
-    #[expect(dead_code, reason = "for the inference path")]
-    pub(crate) fn for_inference(self) -> Self {
-        Self { purpose: Purpose::Inference, ..self }
+    pub(crate) fn for_inference(self, batch_invariant: bool) -> Self {
+        Self { purpose: Purpose::Inference, batch_invariant, ..self }
     }
 
     /// Chooses how an FP8 layer scales the inputs of its wgrads. Only the backward pass reads it, and the buffers'
@@ -174,7 +175,8 @@ impl<'a> Layer<'a> {
         let states = self.rounding.state.map(|both| buffers.split_states(both)).transpose()?;
         let [of_dy, of_dproduct] = [0, 1].map(|index| states.map(|states| states[index]));
         let roundings = [None, of_dy, of_dproduct].map(|state| Rounding { state, ..self.rounding });
-        Ok(Steps { stream, routing: self.routing, experts: self.experts, buffers, roundings })
+        let Self { routing, experts, batch_invariant, .. } = *self;
+        Ok(Steps { stream, routing, experts, buffers, roundings, batch_invariant })
     }
 
     fn check_tokens(&self, tensors: impl IntoIterator<Item = (&'static str, Shape)>) -> Result<()> {

@@ -9,6 +9,7 @@
 //! | [`Combine`] | Adds up each token's rows, weighted by its gates |
 //! | [`Experts`] | Describes the experts: their weights, biases and activation |
 //! | [`Layer`] | Runs the experts: `y[t] = Σ gate · down(activation(up(x[t])))` |
+//! | [`Inference`] | Serves them, to batches of any size |
 //! | [`Gradients`] | Says which gradients the backward pass computes |
 //! | [`quantize_weights`] | Prepares a weight stack for FP8, MXFP8 or NVFP4 |
 //!
@@ -44,6 +45,7 @@ mod fp8;
 mod gate_grads;
 mod gates;
 mod gradients;
+mod inference;
 mod layer;
 mod memory;
 mod products;
@@ -60,7 +62,7 @@ pub use codes::dispatch_codes;
 pub use config::{ExpertsConfig, GateUp, Quantization};
 pub use experts::{Description, Experts};
 pub use fp8::weights_layout;
-use fusewire_core::jit::Unit;
+use fusewire_core::jit::{Arch, Unit};
 use fusewire_core::kernel::Coverage;
 pub use fusewire_core::types::*;
 pub use fusewire_core::{
@@ -69,6 +71,7 @@ pub use fusewire_core::{
 };
 pub use fusewire_grouped_gemm::{GroupedGemm, Operand};
 pub use gradients::{Gradients, WeightsMut};
+pub use inference::{Inference, InferencePlan};
 pub use layer::Layer;
 pub use quantization::quantize_weights;
 pub use recipe::Recipe;
@@ -77,7 +80,7 @@ pub use routing::{ExpertId, Routing};
 
 /// The variants of this crate's own kernels.
 #[doc(hidden)]
-pub fn catalogue(coverage: Coverage) -> Vec<Unit> {
+pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
     let (route, gate_grads) = (coverage.select([routing::Route]), coverage.select([gate_grads::GateGrads]));
     [
         route,
@@ -86,6 +89,7 @@ pub fn catalogue(coverage: Coverage) -> Vec<Unit> {
         codes::catalogue(coverage),
         bias_grads::catalogue(coverage),
         router::catalogue(coverage),
+        inference::catalogue(arch, coverage),
     ]
     .concat()
 }

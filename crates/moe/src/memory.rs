@@ -21,6 +21,8 @@ const ALIGNMENT: usize = 256;
 enum Step {
     DispatchX,
     Up,
+    /// Where the codes do not come from the epilogue. An FP8 product's 16-bit units always come from a second kernel.
+    CastUnits,
     Down,
     // The backward pass. Its first product computes the units again, so only what enters the activation is saved.
     DispatchDy,
@@ -96,8 +98,8 @@ const IN_16_BITS: &[Uses] = &[
 /// The backward pass has `x`, so it makes the columnwise codes itself, and they need not be saved.
 const IN_FP8: &[Uses] = &[
     (X, Some(Rowwise), DispatchX, &[Up]),
-    (Product, None, Up, &[Up, DownDgrad]),
-    (Units, None, Up, &[Up]),
+    (Product, None, Up, &[CastUnits, DownDgrad]),
+    (Units, None, CastUnits, &[CastUnits]),
     (Units, Some(Rowwise), Up, &[Down]),
     (Y, None, Down, &[Down]),
     (Dy, Some(Rowwise), DispatchDy, &[DownDgrad]),

@@ -18,6 +18,7 @@ pub(crate) struct Steps<'s> {
     pub buffers: Buffers<'s>,
     /// How NVFP4 casts activations, `dy` and the product's gradient.
     pub roundings: [Rounding<'s>; 3],
+    pub batch_invariant: bool,
 }
 
 impl Steps<'_> {
@@ -46,7 +47,7 @@ impl Steps<'_> {
 
     /// Gives a product the routing's groups, and the workspace that MXFP8 and NVFP4 need.
     pub fn grouped<'t, 'l>(&'t self, product: GroupedGemm<'t, 'l>) -> Result<GroupedGemm<'t, 'l>> {
-        let product = product.groups(self.routing.groups());
+        let product = product.groups(self.routing.groups()).batch_invariant(self.batch_invariant);
         match self.buffers.quantization().is_microscaled() {
             true => Ok(product.workspace(self.buffers.wide_bytes()?)),
             false => Ok(product),

@@ -77,13 +77,20 @@ pub fn device_normal(stream: &Arc<CudaStream>, rows: usize, cols: usize) -> Resu
 pub fn device_normal_of(stream: &Arc<CudaStream>, shape: Shape, deviation: f32) -> Result<DeviceTensor> {
     const POOL: usize = 4_194_301;
     static VALUES: LazyLock<HostTensor> = LazyLock::new(|| normal(Shape::new(DType::BF16, 1, POOL), 0));
-    static CALLS: AtomicUsize = AtomicUsize::new(0);
 
     let converted =
         || HostTensor::from_fn(Shape::new(shape.dtype, 1, POOL), |_, i| deviation * VALUES.get(0, i));
     let own = ((shape.dtype, deviation) != (DType::BF16, 1.0)).then(converted);
-    let start = shape.dtype.bytes(CALLS.fetch_add(1, Ordering::Relaxed) * 1_000_003 % POOL);
-    let (before, after) = own.as_ref().unwrap_or(&VALUES).bytes().split_at(start);
+    device_repeating(stream, shape, own.as_ref().unwrap_or(&VALUES))
+}
+
+/// The bytes of `pool`, which is one row, over and over from a new element each time.
+pub fn device_repeating(stream: &Arc<CudaStream>, shape: Shape, pool: &HostTensor) -> Result<DeviceTensor> {
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+
+    let Shape { dtype, cols, .. } = pool.shape();
+    let start = dtype.bytes(CALLS.fetch_add(1, Ordering::Relaxed) * 1_000_003 % cols);
+    let (before, after) = pool.bytes().split_at(start);
     let mut tensor = DeviceTensor::zeros(stream, shape)?;
     let (mut bytes, mut filled) = (tensor.bytes_mut(), 0);
     for piece in [after, before] {

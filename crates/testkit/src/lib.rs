@@ -16,7 +16,8 @@ mod stored;
 pub use catalogue::{compile_catalogue, is_full_run, with_field_assertions};
 pub use data::{block_of, normal, poison, poisoned_quantized, random_bytes, seeded};
 pub use device::{
-    allocated_bytes, capture, device_normal, device_normal_of, download_block, gpu, kernels_in, tracked_gpu,
+    allocated_bytes, capture, device_normal, device_normal_of, device_repeating, download_block, gpu,
+    kernels_in, tracked_gpu,
 };
 pub use fixture::Fixture;
 pub use guarded::{Guarded, GuardedQuantized, Placement};

@@ -122,7 +122,10 @@ template <class Policy> class TileScheduler {
     for (u32 first = 0; first <= p.groups.count; first += WARP) {
       const Problem own = reader.read(first + lane_id());
       for (u32 left = __ballot_sync(ALL_LANES, own.m > 0 && own.n > 0); left; left &= left - 1) {
-        schedule_group(reader.problem(first + __ffs(left) - 1), p.raster_swizzle, take);
+        schedule_group(reader.problem(first + __ffs(left) - 1), p.raster_swizzle, [&](WorkTile tile) {
+          if (!p.rotates_k) tile.first_k_block = 0;
+          take(tile);
+        });
       }
     }
   }

@@ -62,7 +62,7 @@ fn time_kernels(stream: &Stream, workload: &Workload, backend: &str, checked: bo
         line["peak_mib"] = json!(((allocated_bytes(stream)? - before) / rotation.jobs().len()) >> 20);
         line["activation_mib"] = json!(activations >> 20);
     }
-    if workload.is_gemm() || workload.is_layer() {
+    if workload.is_gemm() || workload.is_layer() || workload.is_served() {
         line["tflop_s"] = json!((workload.flops()? / us / 1e6).round() as u64);
     }
     Ok(line)

@@ -6,6 +6,7 @@ pub mod hadamard;
 pub mod moe;
 pub mod padding;
 pub mod router;
+pub mod serve;
 pub mod transpose;
 
 use std::ops::Range;
@@ -45,6 +46,7 @@ pub fn backends(workload: &Workload) -> &'static [&'static str] {
         "fprop" | "dgrad" | "wgrad" if cfg!(feature = "cutlass") => {
             &["fusewire", "fusewire-portable", "fusewire-cutlass"]
         }
+        _ if workload.is_served() => &["fusewire", "fusewire-invariant"],
         _ if workload.is_gemm() => &["fusewire", "fusewire-portable"],
         _ => &["fusewire"],
     }
@@ -67,6 +69,9 @@ pub fn build(stream: &Stream, workload: &Workload, backend: &str) -> Result<Box<
         | "pad_then_block_1x128" => cast::build(stream, workload),
         "rht16_columns" | "rht16_amax" | "nvfp4_rht" | "fwht" => hadamard::build(stream, workload),
         _ if workload.is_layer() => Ok(Box::new(moe::Step::new(stream, workload)?)),
+        _ if workload.is_served() => {
+            Ok(Box::new(serve::Serve::new(stream, workload, backend == "fusewire-invariant")?))
+        }
         _ if workload.is_gemm() => gemm::build(stream, workload, backend),
         op => bail!("Fusewire has no operation \"{op}\""),
     }

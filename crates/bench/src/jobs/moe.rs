@@ -39,7 +39,7 @@ pub struct Step {
 
 /// Choices that give the experts `sizes` rows, made as the peers make them: dealt to the tokens in turn, which are
 /// then shuffled.
-fn choices(sizes: &[usize], top_k: usize) -> Result<Vec<i32>> {
+pub(super) fn choices(sizes: &[usize], top_k: usize) -> Result<Vec<i32>> {
     let dealt: Vec<i32> = (0..).zip(sizes).flat_map(|(id, &size)| std::iter::repeat_n(id, size)).collect();
     ensure!(
         top_k > 0 && dealt.len().is_multiple_of(top_k),

@@ -57,7 +57,7 @@ impl Case {
         let host = self.weights();
         let guarded: Vec<_> =
             host.iter().map(|host| GuardedStored::new(&stream, host, self.placement)).collect();
-        let list = List::new(&stream, guarded.iter().map(GuardedStored::view))?;
+        let list = List::new(&stream, guarded.iter().filter(|_| self.listed).map(GuardedStored::view))?;
         let weights = if self.listed { Operand::from(&list) } else { guarded[0].view().into() };
         let mut out = Guarded::poisoned(&stream, Shape::new(DType::BF16, rows, self.n), Placement::Dense);
         let gemm = || GroupedGemm::forward(x.view(), weights).groups(&groups);

@@ -100,6 +100,6 @@ mod nvrtc {
     #[test]
     #[ignore = "needs NVRTC"]
     fn kernels_compile() {
-        fusewire_testkit::compile_catalogue(|_, coverage| fusewire_moe::catalogue(coverage));
+        fusewire_testkit::compile_catalogue(fusewire_moe::catalogue);
     }
 }

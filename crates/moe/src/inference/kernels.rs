@@ -1,0 +1,275 @@
+//! The variants of decode's two kernels, and their parameters.
+
+use bytemuck::{Pod, Zeroable};
+use fusewire_core::jit::{Arch, File, Unit};
+use fusewire_core::kernel::{
+    Block, ClampRecord, Coverage, Kernel, Matrix, Program, StoredScalesRecord, TensorMap, activation_name,
+};
+use fusewire_core::reference::ScaleRule;
+use fusewire_core::{Activation, DType, constants, embed, mirror, variants};
+
+use crate::gates::{self, Gates};
+
+/// What a block can sort: see `decode/schedule.cuh`.
+pub(super) const MOST_PAIRS: usize = 1024;
+pub(super) const MOST_EXPERTS: usize = 512;
+pub(super) const MOST_TILE_ROWS: usize = 64;
+
+const HEADERS: &[File] = &[
+    gates::HEADER,
+    embed!("moe" / "decode/epilogue.cuh"),
+    embed!("moe" / "decode/mainloop_expand.cuh"),
+    embed!("moe" / "decode/mainloops.cuh"),
+    embed!("moe" / "decode/params.cuh"),
+    embed!("moe" / "decode/producers.cuh"),
+    embed!("moe" / "decode/schedule.cuh"),
+    embed!("moe" / "decode/shared_storage.cuh"),
+    embed!("moe" / "router_output.cuh"),
+];
+
+/// `RouterOutput` in `router_output.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct RouterOutput {
+    pub ids: u64,
+    pub gates: Gates,
+    pub id_bytes: u32,
+    pub experts: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct DecodeParams {
+    pub maps: [TensorMap; 2],
+    pub scales: [StoredScalesRecord; 2],
+    pub router: RouterOutput,
+    pub input: Matrix,
+    pub out: Matrix,
+    pub bias: Matrix,
+    pub clamp: ClampRecord,
+    pub rule: ScaleRule,
+    pub lines: u32,
+    pub second_top: u32,
+    pub lead: u32,
+    pub unused: [u32; 9],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct CombineParams {
+    pub router: RouterOutput,
+    pub rows: Matrix,
+    pub out: Matrix,
+    pub bias: Matrix,
+}
+
+mirror!(RouterOutput { ids, gates, id_bytes, experts });
+mirror!(DecodeParams {
+    maps,
+    scales,
+    router,
+    input,
+    out,
+    bias,
+    clamp,
+    rule,
+    lines,
+    second_top,
+    lead,
+    unused
+});
+mirror!(CombineParams { router, rows, out, bias });
+
+/// `Projection` in `decode/params.cuh`. Those with an activation have its `Nonlinearity::function`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Projection {
+    Down,
+    Ungated(Option<Activation>),
+    Halves(Option<Activation>),
+    Interleaved(Option<Activation>),
+}
+
+/// `Method` in `decode/params.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Method {
+    Direct,
+    Cast,
+    CastByLines,
+    Expand,
+}
+
+/// How the weights of a projection are stored, and multiplied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Format {
+    pub codes: DType,
+    pub scales: Option<DType>,
+    pub transposed: bool,
+    pub method: Method,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Decode {
+    pub projection: Projection,
+    pub dtype: DType,
+    pub format: Format,
+    pub bias: Option<DType>,
+    pub tile_rows: usize,
+    /// Whether a block takes only half of the shared memory and registers.
+    pub shares_sm: bool,
+}
+
+impl Decode {
+    /// The blocks' tiles in one expert, for an output of `cols`.
+    pub fn column_tiles(&self, cols: usize) -> usize {
+        let is_gated = matches!(self.projection, Projection::Halves(_) | Projection::Interleaved(_));
+        cols.div_ceil(if is_gated { 64 } else { 128 })
+    }
+
+    fn casts(&self) -> bool {
+        matches!(self.format.method, Method::Cast | Method::CastByLines)
+    }
+
+    fn room(&self) -> usize {
+        (if self.shares_sm { 113 } else { 227 }) << 10
+    }
+
+    fn stages(&self) -> usize {
+        (2..=12).rev().find(|&stages| self.shared_bytes(stages) <= self.room()).unwrap_or(2)
+    }
+
+    /// `SharedStorage` in `decode/shared_storage.cuh`.
+    fn shared_bytes(&self, stages: usize) -> usize {
+        let Format { codes, scales, .. } = self.format;
+        let (boxes, slab) = (2 * TensorMap::BOX_ROWS, self.tile_rows * TensorMap::BOX_BYTES);
+        let stage = boxes * TensorMap::BOX_BYTES + if self.casts() { slab } else { 16 / codes.bits() * slab };
+        let window = match (codes, scales) {
+            (DType::E2M1, Some(DType::E8M0)) => 16,
+            (DType::E2M1, _) => 32,
+            _ => 4,
+        };
+        let scale_stage = scales.map_or(0, |_| boxes * window + 4 * self.tile_rows);
+        let schedule = 2 * MOST_PAIRS + 4 * MOST_EXPERTS + 24;
+        (stages * (stage + scale_stage + 16) + 2 * slab + schedule).next_multiple_of(1024)
+    }
+}
+
+fn type_or_absent(dtype: Option<DType>) -> String {
+    dtype.map_or("Absent".into(), |dtype| dtype.to_string())
+}
+
+impl Kernel for Decode {
+    type Params = DecodeParams;
+
+    const TUNED: bool = true;
+
+    fn program() -> &'static Program<Self> {
+        static PROGRAM: Program<Decode> = Program::new(embed!("moe" / "decode.cu"), HEADERS);
+        &PROGRAM
+    }
+
+    fn constants(&self) -> Vec<(&'static str, String)> {
+        let (projection, activation) = match self.projection {
+            Projection::Down => ("Down", "Absent".into()),
+            Projection::Ungated(function) => ("Ungated", activation_name(function)),
+            Projection::Halves(function) => ("Halves", activation_name(function)),
+            Projection::Interleaved(function) => ("Interleaved", activation_name(function)),
+        };
+        constants!(
+            PROJECTION = format!("Projection::{projection}"),
+            ACTIVATION = activation,
+            BIAS = type_or_absent(self.bias),
+            TYPE = self.dtype,
+            WEIGHT_TYPE = self.format.codes,
+            SCALE_TYPE = type_or_absent(self.format.scales),
+            TRANSPOSED = self.format.transposed,
+            METHOD = format!("Method::{:?}", self.format.method),
+            BLOCK_M = self.tile_rows,
+            STAGES = self.stages(),
+        )
+    }
+
+    /// SwiGLU in halves, on BF16 or on FP8 with F32 scales for blocks.
+    fn is_default(&self) -> bool {
+        let Format { codes, scales, transposed, method } = self.format;
+        matches!(self.projection, Projection::Down | Projection::Halves(Some(Activation::Silu)))
+            && matches!((codes, scales), (DType::BF16, None) | (DType::E4M3, Some(DType::F32)))
+            && (self.dtype, self.bias, transposed) == (DType::BF16, None, false)
+            && method != Method::CastByLines
+    }
+
+    fn block(&self) -> Block {
+        Block { shared_bytes: self.room() as u32, ..Block::of(if self.casts() { 448 } else { 384 }) }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct DecodeCombine {
+    pub dtype: DType,
+    pub bias: Option<DType>,
+}
+
+impl DecodeCombine {
+    pub const THREADS: usize = 128;
+}
+
+impl Kernel for DecodeCombine {
+    type Params = CombineParams;
+
+    fn program() -> &'static Program<Self> {
+        static PROGRAM: Program<DecodeCombine> = Program::new(embed!("moe" / "decode_combine.cu"), HEADERS);
+        &PROGRAM
+    }
+
+    fn constants(&self) -> Vec<(&'static str, String)> {
+        constants!(TYPE = self.dtype, BIAS = type_or_absent(self.bias))
+    }
+
+    fn is_default(&self) -> bool {
+        (self.dtype, self.bias) == (DType::BF16, None)
+    }
+
+    fn block(&self) -> Block {
+        Block::of(Self::THREADS as u32)
+    }
+}
+
+/// The variants that `arch` can have. A few activations and types of scales stand for the rest.
+pub(crate) fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
+    use DType::{BF16, E2M1, E4M3, E8M0, F16, F32};
+    if arch != Arch::HOPPER {
+        return Vec::new();
+    }
+    let scaled = |codes, scales, method| Format { codes, scales: Some(scales), transposed: false, method };
+    let direct = |codes, transposed| Format { codes, scales: None, transposed, method: Method::Direct };
+    let formats = [
+        scaled(E2M1, E4M3, Method::Expand),
+        scaled(E2M1, E8M0, Method::Expand),
+        scaled(E4M3, BF16, Method::CastByLines),
+        scaled(E4M3, F32, Method::Expand),
+        scaled(E4M3, F32, Method::Cast),
+        direct(F16, true),
+        direct(BF16, false),
+    ];
+    let projections = [
+        (Projection::Ungated(Some(Activation::SquaredRelu)), Some(F32)),
+        (Projection::Interleaved(None), Some(BF16)),
+        (Projection::Halves(Some(Activation::Silu)), None),
+        (Projection::Down, None),
+    ];
+    let mut decode = Vec::new();
+    for (format, (projection, bias)) in
+        formats.into_iter().flat_map(|format| projections.map(|p| (format, p)))
+    {
+        let dtype = if format.codes == F16 { F16 } else { BF16 };
+        decode.extend([64, 48, 32, 16].map(|tile_rows| Decode {
+            projection,
+            dtype,
+            format,
+            bias,
+            tile_rows,
+            shares_sm: tile_rows == 16,
+        }));
+    }
+    let combine = variants!(DecodeCombine { dtype: &[F16, BF16], bias: &[Some(F32), Some(BF16), None] });
+    [coverage.select(decode), coverage.select(combine)].concat()
+}

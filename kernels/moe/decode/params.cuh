@@ -1,0 +1,77 @@
+// The parameter of the decode kernel, and the shape of its tiles.
+#pragma once
+#include "common/activations.cuh"
+#include "common/scaling.cuh"
+#include "common/stored.cuh"
+#include "common/wgmma.cuh"
+#include "moe/router_output.cuh"
+
+// What is stored of the product: `Down` leaves it as it is, and the others make units of it. Their gate and up columns
+// are in two halves or alternate, if there is a gate.
+enum class Projection { Down, Ungated, Halves, Interleaved };
+
+// How weights and tokens meet in the tensor core.
+enum class Method {
+  Direct,       // both in 16 bits
+  Cast,         // both in FP8, where all lines of a consumer have one scale
+  CastByLines,  // likewise with any scales
+  Expand,       // narrow weights are expanded to the tokens' type
+};
+
+struct Absent;  // as a bias, scales or an activation
+
+constexpr u32 CONSUMERS = 2;  // warpgroups, each with a box of the weights' lines
+
+struct Params {
+  TensorMap maps[CONSUMERS];  // of each consumer's weights. They differ where gate and up are two tensors
+  StoredScales scales[CONSUMERS];
+  RouterOutput router;
+  Matrix input;  // a row for each token, or in the down projection for each pair
+  Matrix out;    // a row for each pair
+  Matrix bias;   // a row for each expert
+  Clamp clamp;
+  ScaleRule rule;
+  u32 lines;       // of one expert in one tensor of weights
+  u32 second_top;  // the column of the product at which the second consumer's tensor starts
+  u32 lead;        // how many k-blocks before its last a block releases the down projection
+  u32 unused[9];
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+constexpr bool IS_UP = PROJECTION != Projection::Down;
+constexpr bool IS_GATED = PROJECTION == Projection::Halves || PROJECTION == Projection::Interleaved;
+constexpr bool CASTS = METHOD == Method::Cast || METHOD == Method::CastByLines;
+constexpr bool SCALED = !is_same<SCALE_TYPE, Absent>;
+
+constexpr u32 BLOCK_K = BOX_BYTES * 8 / WEIGHT_TYPE::BITS;
+constexpr u32 OUT_COLS = IS_GATED ? BOX_ROWS : CONSUMERS * BOX_ROWS;  // of a tile
+
+DEVICE u32 k_blocks_of(const Params& p) { return ceil_div(p.input.cols, BLOCK_K); }
+
+// Up to BLOCK_M pairs of one expert, by OUT_COLS columns of the output.
+struct Tile {
+  u32 expert, col;
+  const u16* pairs;
+  u32 rows;
+  bool is_last;  // of this block
+
+  // Where a row's input is. The last row stands in for those past it.
+  DEVICE const u8* input_row(const Params& p, u32 row) const {
+    const u32 pair = pairs[min(row, rows - 1)];
+    return p.input.row(IS_UP ? p.router.gates.token_of(pair) : pair);
+  }
+
+  // The first of a consumer's 64 columns of the product.
+  DEVICE u32 product_col(const Params& p, u32 consumer) const {
+    if (PROJECTION == Projection::Halves) return col + consumer * p.out.cols;
+    return (IS_GATED ? 2 * col : col) + consumer * BOX_ROWS;
+  }
+
+  // The line of its weights that gives that column.
+  DEVICE u32 first_line(const Params& p, u32 consumer) const {
+    return product_col(p, consumer) - consumer * p.second_top;
+  }
+};
+
+// One of this consumer thread's two lines among its consumer's 64, from any of its accumulators.
+DEVICE u32 own_line(u32 accumulator) { return warp_id() % (WARPGROUP / WARP) * 16 + m_line_of(accumulator); }
