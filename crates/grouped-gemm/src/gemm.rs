@@ -13,8 +13,9 @@ use crate::plan::Plan;
 
 /// One matrix product for each group, in one launch.
 ///
-/// Inputs are both BF16, both F16 or both FP8. The output is F32 or of the inputs' type; from FP8 it is F32, F16 or
-/// BF16. With lists for all three, each group has its own M, N and K. Spare rows are never read into a result or
+/// Inputs are both BF16, both F16, both FP8, both MXFP8 or both NVFP4. In forward and dgrad, 16-bit tokens also go with any
+/// quantized weights, whose rowwise part is then read. The output is F32 or of the tokens' type; from quantized tokens it
+/// is F32, F16 or BF16. With lists for all three, each group has its own M, N and K. Spare rows are never read into a result or
 /// written.
 #[derive(Debug)]
 #[must_use]

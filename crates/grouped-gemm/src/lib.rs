@@ -9,8 +9,11 @@
 //!
 //! Tokens can be gathered as they are read ([`Operand::gather`]), and [`Swiglu`] can follow the product.
 //!
+//! Under 16-bit tokens, forward and dgrad read MXFP4, NVFP4 or FP8 weights as a checkpoint [stores](StoredWeights) them.
+//! All three passes also take two inputs in NVFP4 or in MXFP8.
+//!
 //! Sums are F32. Identical calls give identical bits, but a token's bits can change with the rest of its batch. There
-//! is no workspace and no alignment rule, and in 16 bits no transposed copy. [`GroupedGemm::plan`] says which kernel
+//! is no alignment rule, no workspace but for NVFP4 or MXFP8 tokens, and in 16 bits no transposed copy. [`GroupedGemm::plan`] says which kernel
 //! a call gets, and why.
 //!
 //! The `cutlass` feature adds CUTLASS as a second back end, which `GroupedGemm::cutlass` selects.

@@ -21,11 +21,11 @@ pub enum Operand<'a> {
     Tensor(Tensor<'a>),
     /// BF16 or F16 tokens that are read by index: see [`gather`](Self::gather).
     Gathered(Tensor<'a>, Buffer<'a, i32>),
-    /// FP8.
+    /// FP8, MXFP8 or NVFP4.
     Quantized(Quantized<Tensor<'a>>),
     /// BF16 or F16, one for each group.
     List(&'a List<Tensor<'a>>),
-    /// FP8, one for each group.
+    /// Those, one for each group.
     QuantizedList(&'a List<Quantized<Tensor<'a>>>),
     /// Quantized weights as a checkpoint stores them.
     Stored(StoredWeights<Tensor<'a>>),

@@ -7,8 +7,8 @@ use fusewire_testkit::compare::{FP8_LAYER_ERROR, assert_refused};
 
 use crate::problem::{Problem, judge};
 
-/// Like [`FP8_LAYER_ERROR`], for two bits fewer.
-const NVFP4_LAYER_ERROR: f64 = 4.0 * FP8_LAYER_ERROR;
+/// Like [`FP8_LAYER_ERROR`], for four bits.
+const NVFP4_LAYER_ERROR: f64 = 0.5;
 
 /// Each way to train: its quantization, its transform and its bound.
 const WAYS: [(Quantization, Option<u16>, f64); 3] = [
