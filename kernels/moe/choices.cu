@@ -3,6 +3,7 @@
 // Constants: COMBINE; TYPE; BIAS (its type, or NoBias); ALIGNED (every eight columns start at a multiple of 16 bytes).
 #include "common/groups.cuh"
 #include "common/line_io.cuh"
+#include "moe/choice_rows.cuh"
 
 struct NoBias;
 
@@ -32,12 +33,10 @@ struct ExpertBias {
 
 struct Params {
   Matrix tokens, routed;
-  const u32* rows;
+  ChoiceRows rows;
   const float* row_gates;  // if they are to be applied
-  u32 top_k, lines;        // of eight columns, in a row
+  u32 lines, unused;       // of eight columns, in a row
   ExpertBias bias;
-
-  DEVICE u32 row_of(u32 token, u32 choice) const { return choice < top_k ? rows[token * top_k + choice] : NONE; }
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -45,9 +44,10 @@ constexpr u32 IN_FLIGHT = 4;
 
 // Calls `visit` with the rows of a few choices at a time. A choice that has none has NONE.
 template <class Visit> DEVICE void for_rows_of(const Params& p, u32 token, Visit visit) {
-  for (u32 first = 0; first < p.top_k; first += IN_FLIGHT) {
+  for (u32 first = 0; first < p.rows.top_k; first += IN_FLIGHT) {
     u32 rows[IN_FLIGHT];
-    UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i) rows[i] = p.row_of(token, first + i);
+    UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i) rows[i] = p.rows.fetch(token, first + i);
+    UNROLL for (u32& row : rows) row = p.rows.checked(row);
     visit(rows);
   }
 }

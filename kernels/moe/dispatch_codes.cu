@@ -5,13 +5,13 @@
 #include "common/line_io.cuh"
 #include "common/scales.cuh"
 #include "common/scaling.cuh"
+#include "moe/choice_rows.cuh"
 
 struct Params {
   Matrix tokens;
   Side out;
-  const u32* rows;  // of each choice, or NONE
+  ChoiceRows rows;
   ScaleRule rule;
-  u32 top_k, unused;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -25,9 +25,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void dispatch_codes(const __gri
   const u32 member = threadIdx.x % TEAM, col = (block * TEAM + member) * 8;
   const bool is_token = token < p.tokens.rows;
   const u32 count = is_token ? left_of(p.tokens.cols, col, 8) : 0;
-  const auto row_of = [&](u32 choice) {
-    return is_token && choice < p.top_k ? p.rows[token * p.top_k + choice] : NONE;
-  };
+  const auto row_of = [&](u32 choice) { return is_token ? p.rows.fetch(token, choice) : NONE; };
 
   const Line<BF16> line = load_line<BF16, ALIGNED>(p.tokens.row(token), col, count);
   u32 own_row = row_of(member);
@@ -35,9 +33,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void dispatch_codes(const __gri
   const Line<E4M3> codes = make_line<E4M3>([&](u32 j) { return line[j] * scale; });
 
   // Each member fetches the row of one choice and stores its scale. All then store their codes in each of those rows.
-  for (u32 first = 0; first < p.top_k; first += TEAM, own_row = row_of(first + member)) {
+  for (u32 first = 0; first < p.rows.top_k; first += TEAM, own_row = row_of(first + member)) {
+    own_row = p.rows.checked(own_row);
     if (own_row != NONE) p.out.scales.at<BLOCKS>(ROWS, own_row, block) = __frcp_rn(scale);
-    for (u32 owner = 0; owner < min(TEAM, p.top_k - first); ++owner) {
+    for (u32 owner = 0; owner < min(TEAM, p.rows.top_k - first); ++owner) {
       const u32 row = __shfl_sync(ALL_LANES, own_row, owner, TEAM);
       store_line<E4M3, ALIGNED>(p.out.data.row(row), col, codes, row == NONE ? 0 : count);
     }

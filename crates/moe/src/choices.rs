@@ -6,6 +6,7 @@ use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{Block, Call, Coverage, GroupsRecord, Kernel, Matrix, Program};
 use fusewire_core::{DType, Result, Shape, Shaped, Tensor, TensorMut, constants, embed, mirror, variants};
 
+use crate::choice_rows::{self, ChoiceRows};
 use crate::{Routing, checks};
 
 const THREADS: u32 = 256;
@@ -90,20 +91,20 @@ unsafe fn launch<'a>(
     let params = Params {
         tokens,
         routed,
-        rows: call.read_buffer("routing", routing.choice_rows().into(), 0)?,
+        rows: ChoiceRows::bind(&mut call, routing)?,
         row_gates: if way == Way::GatedSum {
             call.read_buffer("routing", routing.row_gates().into(), 0)?
         } else {
             0
         },
-        top_k: routing.top_k() as u32,
         lines: tokens.cols.div_ceil(8),
+        unused: 0,
         bias,
     };
     let aligned = [tokens, routed, bias.biases].iter().all(|matrix| matrix.is_aligned(16))
         && tokens.cols.is_multiple_of(8);
     let blocks = (u64::from(tokens.rows) * u64::from(params.lines)).div_ceil(THREADS.into());
-    // SAFETY: only the sort writes a routing's rows, and it keeps them inside `routed` or at -1.
+    // SAFETY: `routed` has the routing's rows, and the kernel checks each against their number.
     unsafe {
         call.launch(
             call.load(Config { combines: way != Way::Dispatch, dtype, bias: bias_type, aligned })?,
@@ -141,14 +142,14 @@ impl ExpertBias {
 struct Params {
     tokens: Matrix,
     routed: Matrix,
-    rows: u64,
+    rows: ChoiceRows,
     row_gates: u64,
-    top_k: u32,
     lines: u32,
+    unused: u32,
     bias: ExpertBias,
 }
 
-mirror!(Params { tokens, routed, rows, row_gates, top_k, lines, bias });
+mirror!(Params { tokens, routed, rows, row_gates, lines, unused, bias });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Config {
@@ -162,7 +163,7 @@ impl Kernel for Config {
     type Params = Params;
 
     fn program() -> &'static Program<Self> {
-        static PROGRAM: Program<Config> = Program::new(embed!("moe" / "choices.cu"), &[]);
+        static PROGRAM: Program<Config> = Program::new(embed!("moe" / "choices.cu"), &[choice_rows::HEADER]);
         &PROGRAM
     }
 

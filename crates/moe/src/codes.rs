@@ -10,6 +10,7 @@ use fusewire_core::{
     mirror, variants,
 };
 
+use crate::choice_rows::{self, ChoiceRows};
 use crate::{Routing, checks, fp8};
 
 const THREADS: u32 = 256;
@@ -41,15 +42,13 @@ pub fn dispatch_codes(
     let params @ Params { tokens, out, .. } = Params {
         tokens: call.read("x", x)?,
         out: call.write_quantized("out", out)?.sides[Direction::Rowwise as usize],
-        rows: call.read_buffer("routing", routing.choice_rows().into(), 0)?,
+        rows: ChoiceRows::bind(&mut call, routing)?,
         rule: ScaleRule::new(0.0, true)?.propagate_infinity(true),
-        top_k: routing.top_k() as u32,
-        unused: 0,
     };
     let aligned = tokens.has_whole_lines() && out.data.is_aligned(8);
     let teams = u64::from(tokens.rows) * u64::from(out.scales.blocks);
-    // SAFETY: `out` has the tokens' columns and the routing's rows, with a scale for each block. Only the sort writes a
-    // routing's rows, and it keeps them inside `out` or at -1.
+    // SAFETY: `out` has the tokens' columns and the routing's rows, with a scale for each block. The kernel checks
+    // each row against their number.
     unsafe { call.launch(call.load(Config { aligned })?, (teams * TEAM).div_ceil(THREADS.into()), &params) }
 }
 
@@ -58,13 +57,11 @@ pub fn dispatch_codes(
 struct Params {
     tokens: Matrix,
     out: Side,
-    rows: u64,
+    rows: ChoiceRows,
     rule: ScaleRule,
-    top_k: u32,
-    unused: u32,
 }
 
-mirror!(Params { tokens, out, rows, rule, top_k, unused });
+mirror!(Params { tokens, out, rows, rule });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Config {
@@ -75,7 +72,8 @@ impl Kernel for Config {
     type Params = Params;
 
     fn program() -> &'static Program<Self> {
-        static PROGRAM: Program<Config> = Program::new(embed!("moe" / "dispatch_codes.cu"), &[]);
+        static PROGRAM: Program<Config> =
+            Program::new(embed!("moe" / "dispatch_codes.cu"), &[choice_rows::HEADER]);
         &PROGRAM
     }
 

@@ -5,6 +5,7 @@ use fusewire_core::cudarc::driver::CudaStream;
 use fusewire_core::kernel::{Block, Call, Kernel, Matrix, Program};
 use fusewire_core::{DType, Result, Shape, Shaped, Tensor, TensorMut, embed, mirror};
 
+use crate::choice_rows::{self, ChoiceRows};
 use crate::gates::{self, Gates};
 use crate::{Routing, checks};
 
@@ -23,9 +24,9 @@ pub(crate) fn gate_grads(
     let params = Params {
         parts: call.read("parts", parts)?,
         out: Gates::new(out.shape().dtype, call.write("dgates", out)?),
-        rows: call.read_buffer("routing", routing.choice_rows().into(), pairs)?,
+        rows: ChoiceRows::bind(&mut call, routing)?,
     };
-    // SAFETY: only the sort writes a routing's rows, and it keeps them inside `parts` or at -1.
+    // SAFETY: `parts` has the routing's rows, and the kernel checks each against their number.
     unsafe { call.launch(call.load(GateGrads)?, (pairs as u64).div_ceil(THREADS.into()), &params) }
 }
 
@@ -34,7 +35,7 @@ pub(crate) fn gate_grads(
 pub(crate) struct Params {
     parts: Matrix,
     out: Gates,
-    rows: u64,
+    rows: ChoiceRows,
 }
 
 mirror!(Params { parts, out, rows });
@@ -46,7 +47,8 @@ impl Kernel for GateGrads {
     type Params = Params;
 
     fn program() -> &'static Program<Self> {
-        static PROGRAM: Program<GateGrads> = Program::new(embed!("moe" / "gate_grads.cu"), &[gates::HEADER]);
+        static PROGRAM: Program<GateGrads> =
+            Program::new(embed!("moe" / "gate_grads.cu"), &[choice_rows::HEADER, gates::HEADER]);
         &PROGRAM
     }
 

@@ -37,6 +37,7 @@ mod backward;
 mod bias_grads;
 mod buffers;
 mod checks;
+mod choice_rows;
 mod choices;
 mod codes;
 mod config;

@@ -60,10 +60,11 @@ impl Routing {
     /// Uses memory that cudarc does not own, and allocates nothing. `groups` has the experts' offsets, and `arrays` the
     /// addresses of [`choice_rows`](Self::choice_rows), [`row_tokens`](Self::row_tokens) and
     /// [`row_gates`](Self::row_gates). They hold an earlier routing, or anything until the first update.
+    /// Kernels do not trust them: a row or a token that is out of range is skipped, and raises the flag.
     ///
     /// # Safety
     /// Each array has `tokens * top_k` elements of its own, which must stay readable and writable in the groups'
-    /// context for as long as the routing is in use. What an operation reads of them must have come from an update.
+    /// context for as long as the routing is in use.
     pub unsafe fn from_raw_parts(
         groups: Groups,
         tokens: usize,
