@@ -6,6 +6,7 @@ mod bundle;
 mod compile;
 mod demo;
 mod doctor;
+mod python;
 mod test;
 mod toolkit;
 
@@ -21,7 +22,7 @@ use xshell::Shell;
 enum Command {
     /// Runs a training step of an expert layer, and the other families of kernels, checked and timed
     Demo(demo::Arguments),
-    /// Runs all tests; those that need a GPU are skipped where there is none
+    /// Runs all tests, the Python package's too; those that need a GPU are skipped where there is none
     Test(test::Arguments),
     /// Compiles kernels with nvcc, so that a program needs no NVRTC, and reports what they take
     BuildKernels(build_kernels::Arguments),

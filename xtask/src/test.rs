@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{cargo, toolkit};
+use crate::{cargo, python, toolkit};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -15,9 +15,17 @@ pub struct Arguments {
     /// Builds and tests the CUTLASS back end too
     #[arg(long)]
     cutlass: bool,
+    /// Leaves out the Python package's tests, which install PyTorch and download a model: 8 GB in all
+    #[arg(long)]
+    no_python: bool,
 }
 
-pub fn run(shell: &Shell, Arguments { filter, full, cutlass }: &Arguments) -> Result<()> {
+pub fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
+    test_crates(shell, arguments)?;
+    if arguments.no_python { Ok(()) } else { python::test(shell, arguments.filter.as_deref()) }
+}
+
+fn test_crates(shell: &Shell, Arguments { filter, full, cutlass, .. }: &Arguments) -> Result<()> {
     toolkit::provide_nvrtc(shell)?;
     toolkit::provide_nvcc(shell)?;
     let features = toolkit::cutlass_feature(shell, *cutlass)?;

@@ -3,8 +3,8 @@
 
 usage: autograd_forms.py FILE
 
-It runs on the CPU in FP64, and stores BF16. The clamped activations are transformers' own. The first product is exact in
-BF16 near the activations' kinks, so no rounding decides on which side of one it falls.
+It runs on the CPU in FP64, and stores BF16. The clamped activations are transformers' own. The first product is exact
+in BF16 near the activations' kinks, so no rounding decides on which side of one it falls.
 """
 
 import sys

@@ -61,7 +61,10 @@ def export(layer: int, tokens: torch.Tensor, folder: Path) -> None:
 
     folder.mkdir(parents=True, exist_ok=True)
     prefix = f"model.layers.{layer}.block_sparse_moe"
-    save_file({f"{prefix}.{name}.weight": t[:KEPT_EXPERTS].bfloat16() for name, t in weights.items()}, folder / "model.safetensors")
+    save_file(
+        {f"{prefix}.{name}.weight": t[:KEPT_EXPERTS].bfloat16() for name, t in weights.items()},
+        folder / "model.safetensors",
+    )
     save_file({name: t.contiguous() for name, t in step.items()}, folder / "step.safetensors", {"layer": prefix})
     model.config.num_experts_per_tok //= model.config.num_local_experts // KEPT_EXPERTS
     model.config.num_local_experts, model.config.dtype = KEPT_EXPERTS, torch.bfloat16

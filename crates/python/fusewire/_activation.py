@@ -1,0 +1,34 @@
+"""The activations that the experts' kernels fuse."""
+
+from typing import Literal, NamedTuple
+
+Function = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid"]
+Gate = Literal["halves", "interleaved", "none"]
+
+
+class Clamp(NamedTuple):
+    """Makes SwiGLU `g * sigmoid(alpha * g) * (up.clamp(-limit, limit) + offset)`, where `g = gate.clamp(max=limit)`.
+
+    gpt-oss has `Clamp(7.0, alpha=1.702, offset=1.0)`. With `after_activation`, the limit applies to
+    `gate * sigmoid(alpha * gate)` in place of `gate`.
+    """
+
+    limit: float
+    alpha: float = 1.0
+    offset: float = 0.0
+    after_activation: bool = False
+
+
+class Activation(NamedTuple):
+    """`function(gate) * up`, which is SwiGLU by default.
+
+    `gate` says where those two are among the first product's features: in its halves, or interleaved, the gate's first
+    either way. With "none" it is `function(up)`.
+    """
+
+    function: Function = "silu"
+    gate: Gate = "halves"
+    clamp: Clamp | None = None
+
+
+SWIGLU = Activation()

@@ -1,0 +1,56 @@
+"""Keeps the cast of a parameter until the parameter changes.
+
+It is consulted inside the operations, so a compiled graph has it too.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from fusewire._casts import Quantized
+
+
+class _Entry(NamedTuple):
+    parameter: weakref.ref[Tensor]
+    version: int
+    cast: Quantized
+
+
+# By storage, since autograd and checkpointing hand a parameter back detached. A cast goes when its storage does.
+_entries: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, _Entry]] = weakref.WeakKeyDictionary()
+
+
+def cached(weight: Tensor, recipe: str, cast: Callable[[], Quantized]) -> Quantized:
+    """`cast()`, or what it gave before. A cast is kept only if `weight` is a parameter, whose changes can be seen."""
+    # A graph must follow the weights when it is replayed, and inference tensors count no versions.
+    if weight.is_inference() or (weight.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return cast()
+    storage, key = weight.untyped_storage(), _key(weight, recipe)
+    entry = _entries.get(storage, {}).get(key)
+    if entry is not None and (parameter := entry.parameter()) is not None and parameter._version == entry.version:
+        return entry.cast
+    if not isinstance(weight, torch.nn.Parameter):
+        return cast()
+    entry = _entries.setdefault(storage, {})[key] = _Entry(weakref.ref(weight), weight._version, cast())
+    return entry.cast
+
+
+def _key(weight: Tensor, recipe: str) -> Hashable:
+    """A cast serves only the stream that made it, since nothing orders it before the work of another."""
+    stream = torch.cuda.current_stream(weight.device).cuda_stream if weight.is_cuda else None
+    return recipe, stream, weight.storage_offset(), weight.shape, weight.stride()
+
+
+def _forget_trained(*_: object) -> None:
+    """Fused and sharded optimizers change a parameter without raising its version."""
+    for entries in list(_entries.values()):
+        for key, entry in list(entries.items()):
+            if (parameter := entry.parameter()) is None or parameter.requires_grad:
+                del entries[key]
+
+
+register_optimizer_step_post_hook(_forget_trained)

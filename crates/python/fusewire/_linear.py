@@ -1,0 +1,105 @@
+"""The grouped GEMM."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fusewire import _native
+from fusewire._library import Context, as_offsets, check_shape, has_data, operation
+from fusewire._operands import (
+    Precision,
+    StoredWeights,
+    autocast_dtype,
+    check_precision,
+    features,
+    holds_fp8,
+    is_transposed_view,
+    new_seed,
+    split,
+    token_operand,
+    weight_operand,
+)
+
+_ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias, Tensor offsets, Tensor[] scales, bool transposed, str? precision"
+
+
+def grouped_linear(
+    x: Tensor,
+    weight: Tensor | StoredWeights,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    transposed: bool = False,
+    precision: Precision = None,
+) -> Tensor:
+    """`linear(x[offsets[g] : offsets[g + 1]], weight[g], bias[g])` for every group `g`, in one launch.
+
+    `weight` is `[groups, out, in]`, or `[groups, in, out]` if it is `transposed`. With a `precision`, the inputs of the
+    product and of both its gradients are cast to that. Rows after the last group give zeros.
+    """
+    weight, scales = split("weight", weight)
+    if (dtype := autocast_dtype(x)) is not None:
+        x, weight = x.to(dtype), weight if scales or precision else weight.to(dtype)
+    if not scales and is_transposed_view(weight):
+        weight, transposed = weight.mT, not transposed
+    return _forward(x, weight, bias, as_offsets(offsets), scales, transposed, precision)
+
+
+@operation(f"grouped_linear({_ARGUMENTS}) -> Tensor")
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    offsets: Tensor,
+    scales: list[Tensor],
+    transposed: bool,
+    precision: Precision,
+) -> Tensor:
+    groups, out_features, in_features = features("weight", weight, scales, transposed)
+    check_shape("x", x, "rows", in_features)
+    check_shape("offsets", offsets, groups + 1)
+    if bias is not None:
+        check_shape("bias", bias, groups, out_features)
+    check_precision(x, "weight", weight, scales, precision)
+    y = x.new_empty(x.shape[0], out_features)
+    if has_data(x):
+        of_tokens = "fp8" if scales and holds_fp8(weight) else precision
+        tokens = token_operand(x, offsets, of_tokens, rowwise=True, columnwise=False)
+        _native.grouped_gemm(tokens, weight_operand(weight, scales, precision), offsets, bias, transposed, False, y)
+    return y
+
+
+@operation(f"grouped_linear_backward(Tensor dy, Tensor? seed, bool[] wanted, {_ARGUMENTS}) -> Tensor[]")
+def _backward(dy: Tensor, seed: Tensor | None, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    """The gradients that are `wanted` of `x`, `weight` and `bias`."""
+    x, weight, _, offsets, scales, transposed, precision = arguments
+    dx, dweight, dbias = gradients = [
+        like.new_empty(like.shape) if is_wanted else None for like, is_wanted in zip(arguments, wanted, strict=False)
+    ]
+    if has_data(dy) and (dx is not None or dweight is not None):
+        doutputs = token_operand(dy, offsets, precision, rowwise=wanted[0], columnwise=wanted[1], seed=seed)
+        if dx is not None:
+            weights = weight_operand(weight, scales, precision)
+            _native.grouped_gemm(doutputs, weights, offsets, None, transposed, True, dx)
+        if dweight is not None:
+            inputs = token_operand(x, offsets, precision, rowwise=False, columnwise=True)
+            first, second = (inputs, doutputs) if transposed else (doutputs, inputs)
+            _native.grouped_wgrad(first, second, offsets, dweight)
+    if has_data(dy) and dbias is not None:
+        _native.grouped_dbias(dy, offsets, dbias)
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+def _save(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, scales, ctx.transposed, ctx.precision = inputs
+    ctx.save_for_backward(*tensors, *scales)
+
+
+def _differentiate(ctx: Context, dy: Tensor) -> tuple[object, ...]:
+    x, weight, bias, offsets, *scales = ctx.saved_tensors
+    wanted, seed = list(ctx.needs_input_grad[:3]), new_seed(dy, ctx.precision)
+    gradients = iter(_backward(dy, seed, wanted, x, weight, bias, offsets, scales, ctx.transposed, ctx.precision))
+    return *(next(gradients) if is_wanted else None for is_wanted in wanted), None, [None] * len(scales), None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,107 @@
+"""The forms that the inputs of a product can take, and the casts that each precision makes of them."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusewire._cast_cache import cached
+from fusewire._casts import Quantized, quantize
+from fusewire._hadamard import DEFAULT_SIGNS
+
+Precision = Literal["fp8", "nvfp4"] | None
+# As the native module takes it: a tensor with a checkpoint's scales or with none, or what a cast wrote.
+Operand = tuple[Tensor, list[Tensor]] | Quantized
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class StoredWeights(NamedTuple):
+    """Quantized weights as a checkpoint has them. They are read where they lie, and get no gradient.
+
+    `codes` is `[experts, out, in]` in FP8, or `[experts, out, in / 2]` in bytes of two E2M1 codes. The format follows
+    from the scales:
+
+    | Format | `scales` |
+    |---|---|
+    | FP8 in blocks | `[experts, ceil(out / 128), ceil(in / 128)]` |
+    | FP8 by row, or by tensor | `[experts, out, 1]`, or `[experts, 1, 1]` |
+    | MXFP4 | `[experts, out, in / 32]` in E8M0 or bytes |
+    | NVFP4 | `[experts, out, in / 16]` in E4M3, and F32 `tensor_scales`: one, or one or two for each expert |
+
+    Where the gate and up halves of FP8 weights were quantized apart, their scales are `[experts, 2, ..., ...]`.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    tensor_scales: Tensor | None = None
+
+
+def split(name: str, weights: Tensor | StoredWeights) -> tuple[Tensor, list[Tensor]]:
+    """Weights as an operation's schema has them."""
+    if isinstance(weights, Tensor):
+        return weights, []
+    if not isinstance(weights, StoredWeights):
+        raise TypeError(f"{name} is a {type(weights).__name__}, but must be a Tensor or StoredWeights")
+    # transformers makes parameters of them, which ask for gradients.
+    codes, *scales = [part.detach() if part.requires_grad else part for part in weights if part is not None]
+    return codes, scales
+
+
+def features(name: str, weight: Tensor, scales: list[Tensor], transposed: bool) -> tuple[int, int, int]:
+    """The groups, the output features and the input features."""
+    if weight.dim() != 3:
+        raise ValueError(f"{name} has the shape {list(weight.shape)}, but must be a stack of matrices")
+    groups, rows, cols = weight.shape
+    if scales and weight.dtype not in _FP8:
+        cols *= 2
+    return (groups, cols, rows) if transposed else (groups, rows, cols)
+
+
+def is_transposed_view(weight: Tensor) -> bool:
+    return weight.dim() == 3 and weight.stride(2) != 1 and weight.stride(1) == 1
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def check_precision(x: Tensor, name: str, weight: Tensor, scales: list[Tensor], precision: Precision) -> None:
+    if precision not in (None, "fp8", "nvfp4"):
+        raise ValueError(f"precision is {precision!r}, but must be None, 'fp8' or 'nvfp4'")
+    if scales and precision is not None:
+        raise ValueError(f"precision is {precision!r}, but {name} is quantized already")
+    if not scales and precision is None and x.dtype != weight.dtype:
+        raise TypeError(f"x is {x.dtype}, but {name} is {weight.dtype}: they have one type, except under autocast")
+    if x.dtype == torch.float32 and x.is_cuda:
+        raise TypeError("x is torch.float32, but the GPU's products take 16 bits: use torch.bfloat16, or autocast")
+
+
+def weight_operand(weight: Tensor, scales: list[Tensor], precision: Precision) -> Operand:
+    if precision is None:
+        return weight, scales
+    if precision == "fp8":
+        return cached(weight, precision, lambda: quantize(weight, "128x128", columnwise=True, propagate_infinity=True))
+    return cached(weight, precision, lambda: quantize(weight, "nvfp4", columnwise=True, square_blocks=True))
+
+
+def token_operand(
+    x: Tensor, offsets: Tensor, precision: Precision, *, rowwise: bool, columnwise: bool, seed: Tensor | None = None
+) -> Operand:
+    """Tokens or their gradient. The forward product and dgrad read rowwise codes, and wgrad reads columnwise ones."""
+    if precision is None:
+        return x, []
+    if precision == "fp8":
+        return quantize(x, "1x128", rowwise=rowwise, columnwise=columnwise, offsets=offsets, propagate_infinity=True)
+    signs = DEFAULT_SIGNS if columnwise else None
+    return quantize(x, "nvfp4", rowwise=rowwise, columnwise=columnwise, offsets=offsets, rht_signs=signs, seed=seed)
+
+
+def new_seed(like: Tensor, precision: Precision) -> Tensor | None:
+    """NVFP4 rounds gradients stochastically, by PyTorch's generator. The experts cast two, with a pair for each."""
+    return torch.randint(1 << 62, (4,), device=like.device) if precision == "nvfp4" else None
+
+
+def holds_fp8(weight: Tensor) -> bool:
+    return weight.dtype in _FP8
