@@ -1,5 +1,9 @@
 //! Serving: its sizes and refusals, and its kernels against the reference.
 
+mod checkpoints;
+#[expect(dead_code, reason = "its main")]
+#[path = "../../examples/serve/main.rs"]
+mod example;
 mod gpu;
 mod model;
 
