@@ -55,12 +55,31 @@ struct TinyPair {
   static DEVICE u32 restored(u32 tiny) { return multiply_pairs(tiny, 0x7E807E80); }
 };
 
+// The two FP8 codes in one half of a word as an F16 pair, which holds them exactly.
+template <class Code> DEVICE u32 widen_pair(u32 codes, u32 half) {
+  if constexpr (is_same<Code, E5M2>) return permute_bytes(codes, 0x1404 + 0x2020 * half);
+  u32 pair;
+#if HAS_FP8_CONVERSION
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[half]));
+#else
+  // With its sign and its other bits in place, a code is an F16 that is 2^8 too small. NaN then reads as 480, the only
+  // magnitude that overflows when multiplied by 140, so adding that product times zero restores it.
+  const u32 tiny = permute_bytes(codes, 0x9180 + 0x2222 * half) << 7 & 0xBF80BF80;
+  asm("{ .reg .b32 value, probe; mul.rn.f16x2 value, %1, %2; mul.rn.f16x2 probe, value, %3;\n"
+      "fma.rn.f16x2 %0, probe, %4, value; }"
+      : "=r"(pair)
+      : "r"(tiny), "r"(0x5C005C00), "r"(0x58605860), "r"(0));
+#endif
+  return pair;
+}
+
 // Two FP8 codes, from the low half of a word.
 template <class Code> DEVICE float2 decode_pair(u32 codes) {
   if constexpr (is_same<Code, E5M2>) return {E5M2::decode(codes, 0), E5M2::decode(codes, 1)};
 #if HAS_FP8_CONVERSION
-  u32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(codes)));
+  const u32 halves = widen_pair<Code>(codes, 0);
   return {F16::decode(halves, 0), F16::decode(halves, 1)};
 #else
   return {E4M3::decode(codes, 0), E4M3::decode(codes, 1)};

@@ -19,6 +19,22 @@ DEVICE u32 cluster_rank() {
   return rank;
 }
 
+DEVICE u32 cluster_size() {
+  u32 size;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+  return size;
+}
+
+// The twin of something in shared memory, in another block of the cluster.
+template <class T> DEVICE T& in_block(u32 rank, T& own) {
+  T* twin;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(twin) : "l"(&own), "r"(rank));
+  return *twin;
+}
+
+// Orders this thread's accesses for the other blocks, on both sides of a barrier.
+DEVICE void fence_cluster() { asm volatile("fence.acq_rel.cluster;" ::: "memory"); }
+
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 
 // A named barrier, among COUNT threads. The hardware's first one belongs to __syncthreads.

@@ -2,6 +2,7 @@
 // through shared memory in F32, so that global memory is accessed along rows.
 #pragma once
 #include "common/activations.cuh"
+#include "common/line_io.cuh"
 #include "common/mma.cuh"
 #include "grouped-gemm/problem.cuh"
 
@@ -41,6 +42,17 @@ class DirectStoreBuffer {
       if (GELU) store_element<OUT_TYPE>(saved.row(row + r), col, value), value = Gelu::at(value).value;
       if (ACCUMULATE) value += before[i];
       store_element<OUT_TYPE>(out.row(row + r), col, value);
+    }
+  }
+
+  // The same for sums that are only rounded, where all columns exist and the rows of `out` start at 16 bytes.
+  DEVICE void store_lines(const Matrix& out, u32 row, u32 rows, u32 first_col) {
+    constexpr u32 TEAM = COLS / 8, STRIDE = WARPGROUP / TEAM;
+    const u32 col = threadIdx.x % TEAM * 8;
+    UNROLL for (u32 i = 0, r = threadIdx.x % WARPGROUP / TEAM; i < ROWS / STRIDE; ++i, r += STRIDE) {
+      const Line<F32> sums = reinterpret_cast<const Line<F32>&>(at(r, col));
+      const Line<OUT_TYPE> line = make_line<OUT_TYPE>([&](u32 j) { return sums[j]; });
+      if (r < rows) store_line<OUT_TYPE, true>(out.row(row + r), first_col + col, line);
     }
   }
 

@@ -2,12 +2,14 @@
 //
 //   warp 0   loads operands by TMA      warps 2, 3    load FP8 scales, or gather tokens
 //   warp 1   schedules tiles            warps 4..11   run the mainloop and the epilogue
+//                                       warps 12..15  exist only to load unaligned operands
 //
 // A tile is up to BLOCK_M rows of 128 columns, so decode is the same kernel with low tiles and more stages. The
 // blocks of a cluster take the same rows and neighbouring columns, so they always belong to one group.
 //
 // Constants: PASS, TRANSPOSED; A_TYPE, B_TYPE, OUT_TYPE; A_STORAGE, B_STORAGE, OUT_STORAGE; B_LINE_SCALES, B_SCALES,
-// EXPANSION; BIAS, GELU, ACCUMULATE; BLOCK_M, STAGES, EPILOGUE, EPILOGUE_STAGES; ACTIVATION, GATE_UP; B_PAIRED.
+// EXPANSION; BIAS, GELU, ACCUMULATE; BLOCK_M, STAGES, EPILOGUE, EPILOGUE_STAGES; ACTIVATION, GATE_UP; B_PAIRED;
+// REALIGNS, SPLITS_K.
 #include "grouped-gemm/hopper/consumer.cuh"
 #include "grouped-gemm/hopper/epilogue_codes_backward.cuh"
 #include "grouped-gemm/hopper/epilogue_codes_forward.cuh"
@@ -16,27 +18,31 @@
 #include "grouped-gemm/hopper/load_pair.cuh"
 #include "grouped-gemm/hopper/load_scales.cuh"
 #include "grouped-gemm/hopper/load_tma.cuh"
+#include "grouped-gemm/hopper/load_unaligned.cuh"
 #include "grouped-gemm/hopper/mainloop.cuh"
 #include "grouped-gemm/hopper/mainloop_expand.cuh"
 #include "grouped-gemm/hopper/mainloop_fp8.cuh"
-#include "grouped-gemm/hopper/scheduler.cuh"
+#include "grouped-gemm/hopper/round_robin.cuh"
+#include "grouped-gemm/hopper/split_k.cuh"
 
 // The policies that the constants choose.
-using Scheduler = TileScheduler<Either<BLOCK_M == BOX_ROWS, RoundRobin, LeastLoaded>>;
-using LoaderA = Either<RELAYS, RelayLoaderA, Either<A::GATHERED, NoLoader, TmaLoaderA>>;
-using LoaderB = Either<B::GATHERED, NoLoader, Either<EXPANDS, CodeLoader, Either<B_PAIRED, PairLoaderB, TmaLoaderB>>>;
+constexpr bool A_BY_TMA = !A::GATHERED && !REALIGNS, B_BY_TMA = !B::GATHERED && !REALIGNS;
+using LoaderA = Either<RELAYS, RelayLoaderA, Either<A_BY_TMA, TmaLoaderA, NoLoader>>;
+using LoaderB = Either<B_BY_TMA, Either<EXPANDS, CodeLoader, Either<B_PAIRED, PairLoaderB, TmaLoaderB>>, NoLoader>;
 using Producer = TmaProducer<LoaderA, LoaderB>;
 using SecondProducer = Either<PROMOTES, ScaleProducer, GatherProducer>;
 using Promotion = Either<SWAP_AB, SwappedPromotion, Either<OUTER_SCALES, OuterProductPromotion, RowPromotion>>;
 using Mainloop = Either<PROMOTES, MainloopFp8<Promotion>, Either<EXPANDS, MainloopExpand, Mainloop16>>;
 using SwigluEpilogue = Either<PASS == Pass::Forward, SwigluForwardEpilogue, SwigluBackwardEpilogue>;
 using CodesEpilogue = Either<PASS == Pass::Forward, ForwardCodesEpilogue, BackwardCodesEpilogue>;
-using ChosenEpilogue = Either<EPILOGUE == Epilogue::DirectStore, DirectStoreEpilogue,
-                              Either<EPILOGUE == Epilogue::TmaStore, TmaStoreEpilogue,
-                                     Either<EPILOGUE == Epilogue::Swiglu, SwigluEpilogue, CodesEpilogue>>>;
+using TileEpilogue = Either<EPILOGUE == Epilogue::DirectStore, DirectStoreEpilogue,
+                            Either<EPILOGUE == Epilogue::TmaStore, TmaStoreEpilogue,
+                                   Either<EPILOGUE == Epilogue::Swiglu, SwigluEpilogue, CodesEpilogue>>>;
+using ChosenEpilogue = Either<SPLITS_K, SplitKEpilogue<TileEpilogue>, TileEpilogue>;
 
-// The block starts with 168 registers a thread. Warps 2 and 3 need more where they gather.
-constexpr u32 PRODUCER_REGISTERS = GATHERS ? 56 : 40, CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
+// The warpgroups share the registers that the block starts with. Warps 2 and 3 need more where they gather.
+constexpr u32 PRODUCER_REGISTERS = GATHERS ? 56 : 40, REALIGNING_REGISTERS = PROMOTES ? 56 : 72;
+constexpr u32 CONSUMER_REGISTERS = ((REALIGNS ? 4 * 128 - REALIGNING_REGISTERS : 3 * 168) - PRODUCER_REGISTERS) / 2;
 
 DEVICE void produce(const Params& p, SharedStorage& shared, u32 warp) {
   TileQueue queue(shared);
@@ -44,7 +50,12 @@ DEVICE void produce(const Params& p, SharedStorage& shared, u32 warp) {
     Producer producer;
     for (WorkTile tile; queue.pop(tile);) producer.load(p, shared, tile), ChosenEpilogue::prefetch(p, tile);
   } else if (warp == 1) {
-    Scheduler().for_each_tile(p, [&](const WorkTile& tile) { queue.push(tile); });
+    const auto push = [&](const WorkTile& tile) { queue.push(tile); };
+    if (BLOCK_M == BOX_ROWS || SPLITS_K || p.takes_turns) {
+      for_each_tile_in_turn(p, push);
+    } else {
+      TileScheduler<LeastLoaded>().for_each_tile(p, push);
+    }
     queue.push({});
   } else if (LOADER_WARPS > 0) {
     SecondProducer producer(shared, warp % 2);
@@ -52,8 +63,21 @@ DEVICE void produce(const Params& p, SharedStorage& shared, u32 warp) {
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 1)
-    __cluster_dims__(CLUSTER, 1, 1) void hopper_gemm(const __grid_constant__ Params p) {
+template <class Producer = UnalignedProducer<A, B>>
+DEVICE void produce_unaligned(const Params& p, SharedStorage& shared, u32 warp) {
+  TileQueue queue(shared);
+  Producer producer(shared, warp);
+  for (WorkTile tile; queue.pop(tile);) producer.load(p, shared, tile);
+}
+
+// The launch says how many slices there are.
+#if SPLITS_K
+#define CLUSTER_DIMS
+#else
+#define CLUSTER_DIMS __cluster_dims__(CLUSTER, 1, 1)
+#endif
+
+extern "C" __global__ __launch_bounds__(THREADS, 1) CLUSTER_DIMS void hopper_gemm(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) u8 memory[];
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(memory);
   const u32 warp = from_lane(warp_id(), 0);
@@ -61,8 +85,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1)
   if (threadIdx.x == 0) {
     if (EXPANDS) CodeStorage::after(shared).init();
     shared.init();
-    if (!A::LISTED && !A::GATHERED) p.a_map.prefetch();
-    if (!B::LISTED && !B::GATHERED) p.b_map.prefetch();
+    if (A_BY_TMA && !A::LISTED) p.a_map.prefetch();
+    if (B_BY_TMA && !B::LISTED) p.b_map.prefetch();
   }
   sync_cluster();
   await_earlier_kernels();
@@ -70,6 +94,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 1)
   if (warp < WARPGROUP / WARP) {
     shrink_registers<PRODUCER_REGISTERS>();
     produce(p, shared, warp);
+  } else if (REALIGNS && warp >= THREADS / WARP - REALIGNING_WARPS) {
+    shrink_registers<REALIGNING_REGISTERS>();
+    if constexpr (REALIGNS) produce_unaligned(p, shared, warp % (WARPGROUP / WARP));
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     consume<Mainloop, ChosenEpilogue>(p, shared, warp / (WARPGROUP / WARP) - 1);

@@ -1,5 +1,6 @@
 // The parameters of both kernels, and the problem that each group poses.
 #pragma once
+#include "common/tiling.cuh"
 #include "grouped-gemm/operand.cuh"
 #include "grouped-gemm/swiglu.cuh"
 
@@ -16,9 +17,27 @@ struct Params {
   u32 out_features, in_features;  // the weights' rows and columns, where the tokens are not Listed
   u32 raster_swizzle;             // rows of tiles that are walked together
   u32 rotates_k;                  // whether a tile may start anywhere along K, which changes how its sums round
-  u32 unused[2];
+  u32 most_tiles;                 // of 128 x 128, whatever the routing
+  u32 takes_turns;                // whether the Hopper kernel's clusters take tiles in turn, whatever they cost
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
+
+// A group's problem where the tokens are Listed. Groups past the last have no output.
+DEVICE Problem listed_problem(const Params& p, u32 group) {
+  if (group >= p.groups.count) return {group};
+  const Matrix &a = p.a.listed(group).data, out = p.out.matrix<OUT_STORAGE>({group});
+  return {group, out.rows, out.cols, A::K_MAJOR ? a.cols : a.rows};
+}
+
+// The same where they are a span of one buffer, but for its `padded_start`.
+DEVICE Problem routed_problem(const Params& p, u32 group, Span tokens) {
+  if (PASS == Pass::Forward) return {group, tokens.rows, p.out_features, p.in_features, tokens.start};
+  if (PASS == Pass::Dgrad) return {group, tokens.rows, p.in_features, p.out_features, tokens.start};
+  return {group, group < p.groups.count ? p.out_features : 0, p.in_features, tokens.rows, tokens.start};
+}
+
+// Adding nothing changes nothing, not even the sign of a zero.
+DEVICE bool has_effect(const Problem& problem) { return !(ACCUMULATE && PASS == Pass::Wgrad && problem.k == 0); }
 
 // Reads the problems in order, one in each lane of a warp.
 class ProblemReader {
@@ -27,22 +46,14 @@ class ProblemReader {
 
   // Each lane passes the next group. Those past the last have no output.
   DEVICE Problem read(u32 group) {
-    own = {group};
     if constexpr (A::LISTED) {
-      if (group < p.groups.count) {
-        const Matrix &a = p.a.listed(group).data, out = p.out.matrix<OUT_STORAGE>(own);
-        own = {group, out.rows, out.cols, A::K_MAJOR ? a.cols : a.rows};
-      }
+      own = listed_problem(p, group);
     } else {
       const Span tokens = groups.read(group);
-      const u32 out_features = group < p.groups.count ? p.out_features : 0;
-      if (PASS == Pass::Forward) own = {group, tokens.rows, p.out_features, p.in_features, tokens.start};
-      if (PASS == Pass::Dgrad) own = {group, tokens.rows, p.in_features, p.out_features, tokens.start};
-      if (PASS == Pass::Wgrad) own = {group, out_features, p.in_features, tokens.rows, tokens.start};
+      own = routed_problem(p, group, tokens);
       if constexpr (PROMOTES || A::STORAGE == Storage::Padded) own.padded_start = padded_start_of(tokens);
     }
-    // Adding nothing changes nothing, not even the sign of a zero.
-    if (ACCUMULATE && PASS == Pass::Wgrad && own.k == 0) own.m = 0;
+    if (!has_effect(own)) own.m = 0;
     return own;
   }
 
@@ -71,3 +82,10 @@ struct WorkTile {
   u32 row, rows, col;
   u32 first_k_block;  // where along K the Hopper kernel starts
 };
+
+// A group's `rank`-th tile. Blocks that run together take a `band` of tile rows column by column, so that they share both
+// operands in L2.
+DEVICE TileIndex tile_in_bands(u32 rank, u32 row_tiles, u32 col_tiles, u32 band) {
+  const u32 top = rank / col_tiles / band * band, height = min(band, row_tiles - top), within = rank - top * col_tiles;
+  return {top + within % height, within / height};
+}

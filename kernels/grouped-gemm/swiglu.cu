@@ -12,15 +12,6 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-// The rows that belong to any group.
-DEVICE Span span_of_all(const Groups& groups) {
-  GroupReader reader(groups);
-  reader.read(lane_id());
-  const u32 start = reader.span(0).start;
-  for (u32 first = WARP; first <= groups.count; first += WARP) reader.read(first + lane_id());
-  return {start, reader.span(groups.count).start - start};
-}
-
 using Units = SwigluUnits<TYPE, ACTIVATION, GATE_UP>;
 
 // The eight units of a row from `unit` on, or as many as there are. The whole warp calls this.
@@ -48,7 +39,7 @@ DEVICE void take_units(const Swiglu& s, u32 row, u32 unit, float scale) {
 // A warp takes a row at a time, from the right. Interleaved gradients then land only where the product has been read.
 extern "C" __global__ __launch_bounds__(THREADS) void swiglu(const __grid_constant__ Params p) {
   await_earlier_kernels();
-  const Span all = span_of_all(p.groups);
+  const Span all = covered_rows(p.groups);
   for (u32 i = blockIdx.x * (THREADS / WARP) + warp_id(); i < all.rows; i += gridDim.x * (THREADS / WARP)) {
     const float scale = p.swiglu.scale(all.start + i);
     for (u32 end = round_up(Units::in_a_row(p.swiglu), 8 * WARP); end > 0; end -= 8 * WARP) {

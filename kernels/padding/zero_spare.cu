@@ -8,14 +8,6 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-// The rows of all groups together, once the offsets are mended.
-DEVICE Span covered_rows(const Groups& groups) {
-  i32 largest = 0;
-  for (u32 index = lane_id(); index <= groups.count; index += WARP) largest = max(largest, groups.offset(index));
-  const u32 end = min(u32(warp_max(largest)), groups.rows), start = min(u32(max(groups.offset(0), 0)), end);
-  return {start, end - start};
-}
-
 template <class Word> DEVICE void zero_row(u8* row, u64 bytes) {
   for (u64 word = lane_id(); word < bytes / sizeof(Word); word += WARP) reinterpret_cast<Word*>(row)[word] = {};
 }

@@ -82,6 +82,13 @@ impl Workload {
         Ok(true)
     }
 
+    /// How many elements past an aligned address the inputs of a 16-bit GEMM start, if any.
+    pub fn shift(&self) -> Result<Option<usize>> {
+        let shift = self.numbers.contains_key("shift").then(|| self.number("shift")).transpose()?;
+        ensure!(shift.is_none() || !self.op.ends_with("_fp8"), "\"shift\" is only for 16-bit inputs");
+        Ok(shift)
+    }
+
     /// Whether it names a routing.
     pub fn is_routed(&self) -> bool {
         self.routing.is_some()

@@ -131,6 +131,7 @@ impl<'a> GroupedGemm<'a, '_> {
             out_features: n as u32,
             in_features: k as u32,
             rotates_k: (!self.batch_invariant).into(),
+            most_tiles: most_tiles as u32,
             ..Params::zeroed()
         };
         let product = Product {
@@ -161,6 +162,7 @@ impl<'a> GroupedGemm<'a, '_> {
             cutlass: self.cutlass.is_some(),
             loads: load_obstacle(&operands, || device.arch == Arch::HOPPER && lacks_descriptor_fence()),
             stores: out.obstacle("out").or((!whole_chunks).then_some(Obstacle::PartialChunks)),
+            whole_chunks: a.has_whole_chunks(dtypes[0]) && b.has_whole_chunks(dtypes[1]),
             b_line_scales: product.b_line_scales,
             expansion,
             output: dtypes[2],
@@ -192,8 +194,10 @@ fn load_obstacle(
     lacks_fence: impl FnOnce() -> bool,
 ) -> Option<Obstacle> {
     let has_list = operands.iter().any(|(_, operand)| operand.storage == Storage::Listed);
-    let of_inputs = operands[..2].iter().find_map(|(name, input)| input.obstacle(name));
-    of_inputs.or_else(|| (has_list && lacks_fence()).then_some(Obstacle::NoDescriptorFence))
+    if has_list && lacks_fence() {
+        return Some(Obstacle::NoDescriptorFence);
+    }
+    operands[..2].iter().find_map(|(name, input)| input.obstacle(name))
 }
 
 /// `TensorMap::CAN_ACQUIRE` in `hopper.cuh`, for the compiler at hand. Without one, kernels that were built ahead of

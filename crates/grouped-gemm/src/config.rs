@@ -53,7 +53,7 @@ impl Problem {
     }
 
     /// M, N and K of the product of a group of the mean size.
-    fn typical_product(&self) -> (usize, usize, usize) {
+    pub(crate) fn typical_product(&self) -> (usize, usize, usize) {
         let tokens = self.rows.div_ceil(self.groups.max(1));
         match self.pass {
             Pass::Forward => (tokens, self.n, self.k),
@@ -68,7 +68,7 @@ impl Problem {
 #[non_exhaustive]
 pub enum Backend {
     /// TMA and wgmma, persistent, for `sm_90a`. Where the rows of an input do not start at multiples of 16 bytes,
-    /// the portable kernel runs in its place, and the [`Plan`](crate::Plan) says so.
+    /// it loads them by other means and with tiles of its own, and the [`Plan`](crate::Plan) says so.
     #[doc(alias = "sm90")]
     Hopper,
     /// `mma.sync`, for `sm_80` and later and any alignment.
@@ -133,6 +133,20 @@ impl Config {
         with_stages(most.unwrap_or(2))
     }
 
+    /// What runs in its place if the kernel `realigns` its inputs. That takes shared memory, and leaves no loads to share.
+    pub(crate) fn for_loads(self, realigns: bool) -> Self {
+        match self.backend {
+            Backend::Portable => {
+                Self { band: self.band, stages: if realigns { 2 } else { 3 }, ..Self::PORTABLE }
+            }
+            Backend::Hopper if !realigns => self,
+            Backend::Hopper if self.tile_rows <= 128 => {
+                Self { tile_rows: 128, cluster: 1, stages: 5, ..self }
+            }
+            Backend::Hopper => Self { tile_rows: 256, cluster: 1, stages: 3, ..self },
+        }
+    }
+
     /// `SharedStorage` in `hopper/shared_storage.cuh`, with `epilogue_stages` boxes for each consumer's results. `col_scales` is whether FP8 has a
     /// scale for every column.
     pub(crate) fn shared_bytes(&self, col_scales: bool, epilogue_stages: usize) -> usize {
@@ -144,7 +158,7 @@ impl Config {
             (true, _) => BLOCK_N,
         };
         let scales = scale_stages * (self.tile_rows + of_cols) * size_of::<f32>();
-        let barriers_and_queue = 16 * (self.stages + scale_stages) + 144;
+        let barriers_and_queue = 16 * (self.stages + scale_stages) + 160;
         let maxima = 16 + self.tile_rows * size_of::<u16>();
         (self.stages * stage + 2 * epilogue_stages * BOX + scales + barriers_and_queue + maxima)
             .next_multiple_of(1024)

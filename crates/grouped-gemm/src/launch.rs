@@ -4,12 +4,13 @@ use std::sync::{Mutex, PoisonError};
 
 use bytemuck::Zeroable;
 use fusewire_core::cudarc::driver::CudaStream;
-use fusewire_core::kernel::{ColumnSums, Summands, TensorMap};
+use fusewire_core::kernel::{ColumnSums, Summands, TensorMap, Work};
 use fusewire_core::{Error, Result, Shape, Shaped};
 
 use crate::bind::BoundGemm;
-use crate::config::{Config, Pass};
+use crate::config::Pass;
 use crate::plan::{Choice, Epilogue, Obstacle, Plan, Request};
+use crate::schedule;
 use crate::swiglu::SwigluPass;
 use crate::variant::{Hopper, Portable, Storage};
 
@@ -29,6 +30,7 @@ impl BoundGemm<'_> {
         });
         [self.params.a_map, self.params.b_map, self.params.out_map] = maps;
         self.params.raster_swizzle = plan.config().map_or(0, |config| config.band as u32);
+        self.params.takes_turns = schedule::takes_turns(&self.request.problem).into();
         plan
     }
 
@@ -62,18 +64,18 @@ impl BoundGemm<'_> {
         unsafe {
             self.widening.take().map_or(Ok(()), |widening| widening.launch(&self.call))?;
             match plan.kernel {
-                Choice::Hopper(config, epilogue) => {
-                    let kernel = Hopper::new(self.product, config, epilogue, self.call.device());
-                    self.call.launch(
-                        self.call.load(kernel)?,
-                        self.persistent_blocks(config),
-                        &self.params,
-                    )?;
+                Choice::Hopper(config, _)
+                    if let Some(kernel) = Hopper::of(self.product, &plan, self.call.device()) =>
+                {
+                    let cluster = config.cluster * plan.slices;
+                    let function = self.call.load(kernel)?.in_clusters_of(cluster as u32);
+                    self.call.launch(function, self.persistent_blocks(cluster), &self.params)?;
                 }
                 Choice::Portable(_) => {
-                    let aligned = self.operands[..2].iter().all(|(_, input)| input.is_aligned());
-                    let kernel = Portable { product: self.product, aligned };
-                    self.call.launch(self.call.load(kernel)?, self.most_tiles, &self.params)?;
+                    let kernel = Portable { product: self.product, aligned: !plan.realigns };
+                    let blocks =
+                        Work::exactly(self.most_tiles, self.params.groups.count).blocks(self.call.device());
+                    self.call.launch(self.call.load(kernel)?, blocks, &self.params)?;
                 }
                 #[cfg(feature = "cutlass")]
                 Choice::Cutlass if let Some(cutlass) = self.cutlass => {
@@ -85,7 +87,7 @@ impl BoundGemm<'_> {
                         self.params.groups,
                     )?;
                 }
-                Choice::Cutlass | Choice::Nothing | Choice::Halves => {}
+                _ => {}
             }
             swiglu.map_or(Ok(()), |swiglu| swiglu.launch(&self.call))?;
             dbias.map_or(Ok(()), |dbias| dbias.launch(&self.call))
@@ -93,9 +95,10 @@ impl BoundGemm<'_> {
     }
 
     /// A block for each SM, unless there are too few tiles.
-    fn persistent_blocks(&self, config: Config) -> u64 {
-        let clusters = (self.call.device().multiprocessors.min(Hopper::MOST_BLOCKS) / config.cluster).max(1);
-        (clusters as u64).min(2 * self.most_tiles) * config.cluster as u64
+    fn persistent_blocks(&self, cluster: usize) -> u64 {
+        let resident = schedule::resident_clusters(cluster, &self.request.device);
+        let clusters = resident.min(Hopper::MOST_BLOCKS / cluster).max(1);
+        (clusters as u64).min(2 * self.most_tiles) * cluster as u64
     }
 
     /// The kernel that gives `dbias`, if that is wanted.
@@ -122,12 +125,13 @@ fn plan_with_descriptors(
     describe: impl Fn(usize) -> Result<TensorMap, &'static str>,
 ) -> (Plan, [TensorMap; 3]) {
     let mut maps = [TensorMap::zeroed(); 3];
-    let needed = match request.plan().kernel {
+    let plan = request.plan();
+    let needed = match plan.kernel {
         Choice::Hopper(_, Epilogue::DirectStore) => 2,
         Choice::Hopper(..) => 3,
         _ => 0,
     };
-    for (index, map) in maps.iter_mut().enumerate().take(needed) {
+    for (index, map) in maps.iter_mut().enumerate().take(needed).skip(if plan.realigns { 2 } else { 0 }) {
         match describe(index) {
             Ok(described) => *map = described,
             Err(name) if index < 2 => request.loads = Some(Obstacle::DescriptorRefused(name)),
@@ -142,7 +146,7 @@ fn warn_once(plan: Plan) {
     let mut warned = WARNED.lock().unwrap_or_else(PoisonError::into_inner);
     if !warned.contains(&plan.obstacle) {
         warned.push(plan.obstacle);
-        tracing::warn!("a grouped GEMM runs many times slower than it could: {plan}");
+        tracing::warn!("a grouped GEMM runs slower than it could: {plan}");
     }
 }
 

@@ -41,6 +41,7 @@ mod operand;
 mod pair;
 mod plan;
 pub mod reference;
+mod schedule;
 mod swiglu;
 mod variant;
 mod widen;

@@ -188,6 +188,8 @@ pub(crate) struct Bound {
     pub storage: Storage,
     /// What keeps the Hopper kernel from moving it in chunks of 16 bytes, given its name.
     flaw: Option<fn(&'static str) -> Obstacle>,
+    /// The largest power of two up to 32 that divides the columns of all its matrices.
+    cols_divisor: usize,
 }
 
 impl<'a> Operand<'a> {
@@ -302,12 +304,19 @@ impl Bound {
             false if data.rows == 0 || data.cols == 0 => Some(Obstacle::Empty),
             false => Some(Obstacle::Unaligned),
         };
-        Self { record, storage, flaw }
+        // Padded rows end in zeros.
+        let cols = if storage == Storage::Padded { 0 } else { data.cols };
+        Self { record, storage, flaw, cols_divisor: divisor_of(cols) }
     }
 
     /// Whether every row of every group starts at a multiple of 16 bytes.
     pub fn is_aligned(&self) -> bool {
         self.flaw.is_none()
+    }
+
+    /// Whether every row is whole, aligned chunks of 16 bytes.
+    pub fn has_whole_chunks(&self, dtype: DType) -> bool {
+        self.is_aligned() && dtype.bytes(self.cols_divisor).is_multiple_of(16)
     }
 
     pub fn obstacle(&self, name: &'static str) -> Option<Obstacle> {
@@ -323,12 +332,12 @@ impl Bound {
 
     /// The Hopper kernel copies whole chunks of 16 bytes, and takes the pitch in 32 bits.
     pub fn gathered(source: Matrix, indices: u64) -> Self {
-        let Self { record, storage, flaw } = Self::new(Storage::Gathered, source, 0);
+        let packed @ Self { record, flaw, .. } = Self::new(Storage::Gathered, source, 0);
         let whole_chunks = source.cols.is_multiple_of(8) && source.pitch < 1 << 32;
         Self {
             record: OperandRecord { list: indices, ..record },
-            storage,
             flaw: flaw.or((!whole_chunks).then_some(Obstacle::PartialGather)),
+            ..packed
         }
     }
 
@@ -361,10 +370,15 @@ impl Bound {
         Self::listed(record, table.records.iter().map(matrix))
     }
 
-    fn listed<'m>(record: OperandRecord, mut matrices: impl Iterator<Item = &'m Matrix>) -> Self {
-        let aligned =
-            matrices.all(|matrix| matrix.rows == 0 || matrix.cols == 0 || TensorMap::can_describe(matrix));
-        Self { record, storage: Storage::Listed, flaw: (!aligned).then_some(Obstacle::Unaligned) }
+    fn listed<'m>(record: OperandRecord, matrices: impl Iterator<Item = &'m Matrix>) -> Self {
+        let mut bound = Self { record, storage: Storage::Listed, flaw: None, cols_divisor: divisor_of(0) };
+        for matrix in matrices.filter(|matrix| matrix.rows > 0 && matrix.cols > 0) {
+            bound.cols_divisor = bound.cols_divisor.min(divisor_of(matrix.cols));
+            if !TensorMap::can_describe(matrix) {
+                bound.flaw = Some(Obstacle::Unaligned);
+            }
+        }
+        bound
     }
 
     /// Its TMA descriptor. With `k_over_rows`, a packed buffer gets the form that `leading_zeros` in
@@ -380,4 +394,8 @@ impl Bound {
             }
         }
     }
+}
+
+fn divisor_of(cols: u32) -> usize {
+    1 << cols.trailing_zeros().min(5)
 }

@@ -7,6 +7,7 @@ use fusewire_core::{DType, Device};
 
 use crate::config::{Backend, Config, Pass, Problem};
 use crate::expansion::Expansion;
+use crate::schedule::{self, SLICE_SUMS_BYTES, SPLIT_ROWS};
 
 /// What a product will launch, from [`GroupedGemm::plan`](crate::GroupedGemm::plan). It prints as the kernel, its
 /// tiles, its epilogue, and what kept it from a faster one.
@@ -22,6 +23,10 @@ pub struct Plan {
     pub(crate) kernel: Choice,
     /// Whether SwiGLU follows as a kernel of its own.
     pub(crate) separate_swiglu: bool,
+    /// Whether the inputs are loaded as in `realign.cuh`.
+    pub(crate) realigns: bool,
+    /// The slices that K is cut into.
+    pub(crate) slices: usize,
     pub(crate) obstacle: Option<Obstacle>,
 }
 
@@ -76,6 +81,8 @@ pub(crate) struct Request {
     /// Why TMA cannot load the inputs, and why it cannot store the output.
     pub loads: Option<Obstacle>,
     pub stores: Option<Obstacle>,
+    /// Whether the rows of the inputs are whole, aligned chunks of 16 bytes.
+    pub whole_chunks: bool,
     /// Whether B is FP8 with a scale for every line.
     pub b_line_scales: bool,
     pub expansion: Option<Expansion>,
@@ -102,6 +109,7 @@ impl Request {
             cutlass: false,
             loads: None,
             stores: None,
+            whole_chunks: true,
             b_line_scales: problem.dtype.bits() == 8 && problem.pass == Pass::Wgrad,
             expansion: None,
             output: DType::BF16,
@@ -115,13 +123,49 @@ impl Request {
     }
 
     pub fn plan(&self) -> Plan {
+        self.split_plan().unwrap_or_else(|| self.whole_plan())
+    }
+
+    /// The plan that splits K, if that pays.
+    fn split_plan(&self) -> Option<Plan> {
+        let has_fixed_order = self.config.is_some() || self.batch_invariant;
+        let is_plain = self.loads.is_none() && self.swiglu.is_none() && self.expansion.is_none();
+        if has_fixed_order || !is_plain || self.cutlass || self.device.arch != Arch::HOPPER {
+            return None;
+        }
+        let slices = Some(schedule::slices(&self.problem, &self.device)).filter(|&slices| slices > 1)?;
+        let config = Config { tile_rows: SPLIT_ROWS, cluster: 1, stages: 4, ..self.own_config() };
+        let mut request = Self { config: Some(config), ..*self };
+        request.device.shared_bytes -= SLICE_SUMS_BYTES;
+        Some(Plan { slices, ..request.whole_plan() })
+    }
+
+    fn whole_plan(&self) -> Plan {
         let (kernel, obstacle) = self.kernel();
         let kernel = if self.must_halve(kernel) { Choice::Halves } else { kernel };
         let is_fused = matches!(kernel, Choice::Hopper(_, Epilogue::Swiglu | Epilogue::SwigluCodes));
         if self.quantizes && !is_fused {
             return Plan { obstacle, ..Plan::NOTHING };
         }
-        Plan { kernel, separate_swiglu: self.swiglu.is_some() && !is_fused, obstacle }
+        let realigns = match kernel {
+            Choice::Hopper(..) => self.hopper_realigns(),
+            Choice::Portable(_) => self.portable_realigns(),
+            Choice::Nothing | Choice::Cutlass | Choice::Halves => false,
+        };
+        Plan { kernel, separate_swiglu: self.swiglu.is_some() && !is_fused, realigns, slices: 1, obstacle }
+    }
+
+    /// With a fourth warpgroup, the consumers have no registers to expand codes.
+    fn hopper_realigns(&self) -> bool {
+        self.is_unaligned() && self.expansion.is_none()
+    }
+
+    fn is_unaligned(&self) -> bool {
+        matches!(self.loads, Some(Obstacle::Unaligned(_) | Obstacle::PartialGather(_)))
+    }
+
+    fn portable_realigns(&self) -> bool {
+        self.is_unaligned() || !self.whole_chunks
     }
 
     fn kernel(&self) -> (Choice, Option<Obstacle>) {
@@ -130,12 +174,18 @@ impl Request {
         }
         let config = self.config.unwrap_or_else(|| self.own_config());
         let obstacle = match config.backend {
+            Backend::Hopper if self.hopper_realigns() => {
+                // With a fourth warpgroup, the consumers have no registers for a SwiGLU.
+                let (epilogue, _) = Self { swiglu: None, ..*self }.epilogue();
+                return (Choice::Hopper(config.for_loads(true), epilogue), self.loads);
+            }
             Backend::Hopper => self.loads,
             Backend::Portable if self.device.arch == Arch::HOPPER => Some(Obstacle::Requested),
             Backend::Portable => Some(Obstacle::Arch(self.device.arch)),
         };
         if obstacle.is_some() {
-            return (Choice::Portable(Config { band: config.band, ..Config::PORTABLE }), obstacle);
+            let portable = Config { backend: Backend::Portable, ..config };
+            return (Choice::Portable(portable.for_loads(self.portable_realigns())), obstacle);
         }
         let (epilogue, obstacle) = self.epilogue();
         let config = if epilogue == Epilogue::SwigluCodes { self.fit_for_codes(config) } else { config };
@@ -202,7 +252,8 @@ impl Request {
 
 impl Plan {
     /// For a call with no groups.
-    pub(crate) const NOTHING: Self = Self { kernel: Choice::Nothing, separate_swiglu: false, obstacle: None };
+    pub(crate) const NOTHING: Self =
+        Self { kernel: Choice::Nothing, separate_swiglu: false, realigns: false, slices: 1, obstacle: None };
 
     /// The plan for `problem` on dense buffers at aligned addresses, with a 16-bit output that it overwrites. It needs
     /// no GPU. The type is BF16, F16 or FP8, and FP8 has 1x128 scales for tokens and 128x128 for weights.
@@ -242,7 +293,7 @@ impl Plan {
         matches!(self.kernel, Choice::Hopper(_, Epilogue::SwigluCodes))
     }
 
-    /// Whether the portable kernel stands in for the Hopper kernel, unasked and many times slower. The first such
+    /// Whether the portable kernel stands in for the Hopper kernel, unasked and slower. The first such
     /// launch for each reason logs a warning through `tracing`.
     pub fn is_fallback(&self) -> bool {
         use Obstacle::{Arch, Empty, Requested};
@@ -265,8 +316,14 @@ impl fmt::Display for Plan {
                 write!(f, "{config}; SwiGLU and cast in the epilogue")
             }
         }?;
+        if self.slices > 1 {
+            write!(f, "; K in {} slices", self.slices)?;
+        }
         if self.separate_swiglu {
             write!(f, "; SwiGLU as a second kernel")?;
+        }
+        if self.realigns {
+            write!(f, "; realigning loads")?;
         }
         self.obstacle.map_or(Ok(()), |obstacle| write!(f, ", because {obstacle}"))
     }
@@ -306,13 +363,21 @@ mod tests {
 
     #[test]
     fn whatever_stops_the_loads_is_a_fallback_with_its_reason() {
-        use Obstacle::{DescriptorRefused, NoDescriptorFence, PartialGather, Unaligned};
-        for obstacle in [Unaligned("x"), PartialGather("dy"), NoDescriptorFence, DescriptorRefused("weights")]
-        {
+        for obstacle in [Obstacle::NoDescriptorFence, Obstacle::DescriptorRefused("weights")] {
             let plan = Request { loads: Some(obstacle), swiglu: Some(true), ..request(DType::BF16) }.plan();
             assert_eq!(plan.config().unwrap().backend, Backend::Portable);
             assert!(plan.is_fallback() && plan.separate_swiglu, "{plan}");
             assert!(plan.to_string().ends_with(&format!("because {obstacle}")), "{plan}");
+        }
+    }
+
+    #[test]
+    fn unaligned_inputs_stay_with_the_hopper_kernel() {
+        for obstacle in [Obstacle::Unaligned("x"), Obstacle::PartialGather("dy")] {
+            let plan = Request { loads: Some(obstacle), swiglu: Some(true), ..request(DType::BF16) }.plan();
+            assert_eq!(plan.config().unwrap().backend, Backend::Hopper);
+            assert!(!plan.is_fallback() && plan.separate_swiglu, "{plan}");
+            assert!(plan.to_string().ends_with(&format!("realigning loads, because {obstacle}")), "{plan}");
         }
     }
 
@@ -336,9 +401,9 @@ mod tests {
             Plan::of(&Problem::new(pass, dtype, groups, 4096, n, k), &Device::H100)
         };
         assert_eq!(of(Pass::Forward, DType::BF16, 0, 64, 64).config(), None);
-        assert!(of(Pass::Forward, DType::BF16, 8, 4096, 4100).is_fallback());
-        assert!(of(Pass::Forward, DType::E4M3, 8, 4096, 4104).is_fallback());
-        assert!(!of(Pass::Wgrad, DType::E4M3, 8, 4096, 4104).is_fallback());
+        assert!(of(Pass::Forward, DType::BF16, 8, 4096, 4100).realigns);
+        assert!(of(Pass::Forward, DType::E4M3, 8, 4096, 4104).realigns);
+        assert!(!of(Pass::Wgrad, DType::E4M3, 8, 4096, 4104).realigns);
         assert!(of(Pass::Forward, DType::BF16, 8, 4097, 4096).to_string().contains("direct store"));
     }
 

@@ -8,9 +8,10 @@ use fusewire_core::kernel::{
 use fusewire_core::{DType, Device, constants, embed, mirror, variants};
 
 use crate::codes::CodesRecord;
-use crate::config::{BOX, Config, Pass, Problem};
+use crate::config::{BLOCK_N, BOX, Config, Pass, Problem};
 use crate::expansion::Expansion;
-use crate::plan::{Choice, Epilogue, Request};
+use crate::plan::{Choice, Epilogue, Obstacle, Plan, Request};
+use crate::schedule::SLICE_SUMS_BYTES;
 use crate::swiglu::{self, Form, SwigluRecord};
 
 /// `Operand` in `operand.cuh`.
@@ -48,7 +49,8 @@ pub(crate) struct Params {
     pub in_features: u32,
     pub raster_swizzle: u32,
     pub rotates_k: u32,
-    pub unused: [u32; 2],
+    pub most_tiles: u32,
+    pub takes_turns: u32,
 }
 
 mirror!(OperandRecord { side, slab, list, maps, list_stride, maps_stride, scaling, axis, stored });
@@ -70,7 +72,8 @@ mirror!(Params {
     in_features,
     raster_swizzle,
     rotates_k,
-    unused
+    most_tiles,
+    takes_turns
 });
 
 /// `Storage` in `operand.cuh`.
@@ -145,6 +148,9 @@ impl Product {
     }
 }
 
+/// What `Spares` in `realign.cuh` has for each row.
+const SPARE_BYTES: usize = 17;
+
 const HEADERS: &[File] = &[
     embed!("grouped-gemm" / "bias.cuh"),
     embed!("grouped-gemm" / "block_scales.cuh"),
@@ -162,19 +168,31 @@ const HEADERS: &[File] = &[
     embed!("grouped-gemm" / "hopper/load_pair.cuh"),
     embed!("grouped-gemm" / "hopper/load_scales.cuh"),
     embed!("grouped-gemm" / "hopper/load_tma.cuh"),
+    embed!("grouped-gemm" / "hopper/load_unaligned.cuh"),
     embed!("grouped-gemm" / "hopper/mainloop.cuh"),
     embed!("grouped-gemm" / "hopper/mainloop_expand.cuh"),
     embed!("grouped-gemm" / "hopper/mainloop_fp8.cuh"),
     embed!("grouped-gemm" / "hopper/promotion.cuh"),
+    embed!("grouped-gemm" / "hopper/round_robin.cuh"),
     embed!("grouped-gemm" / "hopper/scheduler.cuh"),
     embed!("grouped-gemm" / "hopper/shared_storage.cuh"),
+    embed!("grouped-gemm" / "hopper/split_k.cuh"),
     embed!("grouped-gemm" / "hopper/stage_reader.cuh"),
     embed!("grouped-gemm" / "hopper/tile.cuh"),
     embed!("grouped-gemm" / "hopper/tile_queue.cuh"),
     embed!("grouped-gemm" / "hopper/tma_view.cuh"),
     embed!("grouped-gemm" / "operand.cuh"),
+    embed!("grouped-gemm" / "portable/epilogue.cuh"),
+    embed!("grouped-gemm" / "portable/loaders.cuh"),
+    embed!("grouped-gemm" / "portable/mainloop.cuh"),
+    embed!("grouped-gemm" / "portable/promotion.cuh"),
+    embed!("grouped-gemm" / "portable/readers.cuh"),
+    embed!("grouped-gemm" / "portable/scheduler.cuh"),
+    embed!("grouped-gemm" / "portable/tile.cuh"),
     embed!("grouped-gemm" / "problem.cuh"),
+    embed!("grouped-gemm" / "realign.cuh"),
     embed!("grouped-gemm" / "scale_view.cuh"),
+    embed!("grouped-gemm" / "source.cuh"),
     embed!("grouped-gemm" / "swiglu.cuh"),
 ];
 
@@ -184,23 +202,38 @@ pub(crate) struct Hopper {
     config: Config,
     epilogue: Epilogue,
     epilogue_stages: usize,
+    realigns: bool,
+    splits_k: bool,
 }
 
 impl Hopper {
     /// `LeastLoaded::MOST_CLUSTERS` in `hopper/scheduler.cuh`, in blocks.
     pub const MOST_BLOCKS: usize = 160;
 
-    /// `config` must have passed its check.
-    pub fn new(product: Product, config: Config, epilogue: Epilogue, device: &Device) -> Self {
-        let epilogue_stages = match product.expansion {
-            Some(expansion) => expansion.epilogue_stages(config, device),
-            None => config.epilogue_stages(product.b_line_scales, device),
-        };
-        let epilogue_stages = epilogue_stages.unwrap_or(1);
+    /// The kernel of `plan`, if that is for Hopper.
+    pub fn of(product: Product, plan: &Plan, device: &Device) -> Option<Self> {
+        let Choice::Hopper(config, epilogue) = plan.kernel else { return None };
         let fuses = !matches!(epilogue, Epilogue::DirectStore | Epilogue::TmaStore);
         let product = Product { form: if fuses { product.form } else { Form::SWIGLU }, ..product };
         // The band is a parameter and no constant.
-        Self { product, config: Config { band: 0, ..config }, epilogue, epilogue_stages }
+        let (config, realigns, splits_k) = (Config { band: 0, ..config }, plan.realigns, plan.slices > 1);
+        let kernel = Self { product, config, epilogue, epilogue_stages: 1, realigns, splits_k };
+        let mut device = *device;
+        device.shared_bytes -= kernel.trailing_bytes();
+        let epilogue_stages = match product.expansion {
+            Some(expansion) => expansion.epilogue_stages(config, &device),
+            None => config.epilogue_stages(product.b_line_scales, &device),
+        };
+        Some(Self { epilogue_stages: epilogue_stages.unwrap_or(1), ..kernel })
+    }
+
+    /// What follows `SharedStorage`.
+    fn trailing_bytes(&self) -> usize {
+        match self {
+            Self { realigns: true, config, .. } => config.stages * (BLOCK_N + config.tile_rows) * SPARE_BYTES,
+            Self { splits_k: true, .. } => SLICE_SUMS_BYTES,
+            _ => 0,
+        }
     }
 }
 
@@ -222,6 +255,8 @@ impl Kernel for Hopper {
             EPILOGUE = format!("Epilogue::{epilogue:?}"),
             EPILOGUE_STAGES = epilogue_stages,
             B_PAIRED = self.product.b_paired,
+            REALIGNS = self.realigns,
+            SPLITS_K = self.splits_k,
         );
         [self.product.constants(), own, self.product.form.constants()].concat()
     }
@@ -231,11 +266,16 @@ impl Kernel for Hopper {
     }
 
     fn block(&self) -> Block {
-        let shared_bytes = match self.product.expansion {
-            Some(expansion) => expansion.shared_bytes(self.config, self.epilogue_stages),
-            None => self.config.shared_bytes(self.product.b_line_scales, self.epilogue_stages),
-        } as u32;
-        Block { threads: 384, shared_bytes, cluster: self.config.cluster as u32 }
+        let Self { product, config, epilogue_stages, realigns, .. } = *self;
+        let storage = match product.expansion {
+            Some(expansion) => expansion.shared_bytes(config, epilogue_stages),
+            None => config.shared_bytes(product.b_line_scales, epilogue_stages),
+        };
+        Block {
+            threads: if realigns { 512 } else { 384 },
+            shared_bytes: (storage + self.trailing_bytes()) as u32,
+            cluster: config.cluster as u32,
+        }
     }
 }
 
@@ -263,7 +303,12 @@ impl Kernel for Portable {
     }
 
     fn block(&self) -> Block {
-        Block { shared_bytes: (Config::PORTABLE.stages * 4 * BOX) as u32, ..Block::of(256) }
+        let spares = if self.aligned { 0 } else { (BLOCK_N * SPARE_BYTES).next_multiple_of(1024) };
+        let shared_bytes = Config::PORTABLE.for_loads(!self.aligned).stages * 2 * (2 * BOX + spares);
+        Block {
+            shared_bytes: shared_bytes as u32,
+            ..Block::of(if self.product.is_fp8() { 256 } else { 128 })
+        }
     }
 }
 
@@ -358,13 +403,17 @@ fn quantizing(products: &[Product]) -> Vec<Hopper> {
             let problem = Problem::new(product.pass, DType::E4M3, 128, 128 * tokens, 4096, 4096);
             let request =
                 Request { swiglu: Some(true), quantizes: true, ..Request::plain(problem, Device::H100) };
-            if let Choice::Hopper(config, epilogue) = request.plan().kernel {
-                all.push(Hopper::new(Product { form, ..product }, config, epilogue, &Device::H100));
-            }
+            all.extend(Hopper::of(Product { form, ..product }, &request.plan(), &Device::H100));
         }
     }
     all.dedup();
     all
+}
+
+/// A problem that is split along K.
+fn one_deep_tile(pass: Pass, dtype: DType) -> Problem {
+    let extent = |of_k: Pass| if pass == of_k { 1 << 16 } else { 128 };
+    Problem::new(pass, dtype, 1, extent(Pass::Wgrad), extent(Pass::Dgrad), extent(Pass::Forward))
 }
 
 /// The variants of this crate's kernels that `arch` can have.
@@ -374,23 +423,28 @@ pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
     let mut hopper = Vec::new();
     for &product in &products {
         let Product { pass, dtypes, storages, b_line_scales, gelu, accumulate, .. } = product;
+        let first = hopper.len();
         let swiglus: &[_] = if storages[2] == Storage::Packed { &[Some(true), None] } else { &[None] };
         for (&swiglu, tokens) in
             swiglus.iter().flat_map(|swiglu| [1, 64, 96, 1024].map(|tokens| (swiglu, tokens)))
         {
             let problem = Problem::new(pass, dtypes[0], 128, 128 * tokens, 4096, 4096);
             let plain = Request::plain(problem.gathered(storages[0] == Storage::Gathered), Device::H100);
-            let plan = Request { b_line_scales, output: dtypes[2], gelu, accumulate, swiglu, ..plain }.plan();
-            if let (Choice::Hopper(config, epilogue), false) = (plan.kernel, plan.separate_swiglu) {
-                hopper.push(Hopper::new(product, config, epilogue, &Device::H100));
+            let request = Request { b_line_scales, output: dtypes[2], gelu, accumulate, swiglu, ..plain };
+            let unaligned = Request { loads: Some(Obstacle::Unaligned("x")), ..request };
+            let few_tiles = Request { problem: one_deep_tile(pass, dtypes[0]), swiglu: None, ..request };
+            for plan in [unaligned, few_tiles, request].map(|request| request.plan()) {
+                let kernel = Hopper::of(product, &plan, &Device::H100).filter(|_| !plan.separate_swiglu);
+                if let Some(kernel) = kernel.filter(|kernel| !hopper[first..].contains(kernel)) {
+                    hopper.push(kernel);
+                }
             }
         }
     }
-    hopper.dedup();
-    let highest =
-        Config::choose(&Problem::new(Pass::Forward, DType::BF16, 1, 4096, 4096, 4096), &Device::H100);
-    let fused = |product| Hopper::new(product, highest, Epilogue::Swiglu, &Device::H100);
-    hopper.splice(..0, of_other_experts(&products).into_iter().map(fused));
+    let large = Problem::new(Pass::Forward, DType::BF16, 1, 4096, 4096, 4096);
+    let fused = Request { swiglu: Some(true), ..Request::plain(large, Device::H100) }.plan();
+    let others = of_other_experts(&products).into_iter();
+    hopper.splice(..0, others.filter_map(|product| Hopper::of(product, &fused, &Device::H100)));
     hopper.splice(..0, quantizing(&products));
     match arch {
         Arch::HOPPER => {

@@ -4,11 +4,12 @@
 #include "grouped-gemm/bias.cuh"
 #include "grouped-gemm/hopper/tile_queue.cuh"
 
-// Every height has a mainloop of its own. Debug builds, which compile far more slowly, round up to fewer.
+// Every height has a mainloop of its own. Debug builds, which compile far more slowly, round up to fewer. So do
+// kernels that wait for their loaders anyway.
 #ifdef __CUDACC_DEBUG__
 constexpr u32 MAINLOOP_STEP = BOX_ROWS;
 #else
-constexpr u32 MAINLOOP_STEP = M_STEP;
+constexpr u32 MAINLOOP_STEP = REALIGNS ? BOX_ROWS : M_STEP;
 #endif
 
 template <u32 COUNT>
@@ -36,7 +37,7 @@ template <class Mainloop, class Epilogue> DEVICE void consume(const Params& p, S
 
     const BiasOnM bias(p, tile.problem, column_of(tile, consumer * BOX_ROWS) + warp_line());
     const auto finish = [&](auto& accumulators) {
-      if (SWAP_AB) bias.add_to(accumulators);
+      if (SWAP_AB && slice() == 0) bias.add_to(accumulators);
       epilogue.take(accumulators);
     };
     epilogue.begin(p, tile);

@@ -13,7 +13,7 @@ class Mainloop16 {
   template <u32 COUNT> DEVICE void multiply(const WorkTile& tile, float (&accumulators)[COUNT]) {
     const Subtile first = subtile_of(consumer, 0, 2 * COUNT);
     stages.wait();
-    if constexpr (A::K_MAJOR) {
+    if constexpr (A::K_MAJOR || SPLITS_K) {
       stages.issue<COUNT, true>(accumulators, first, 0);
     } else {
       // Instructions that would meet only leading zeros are left out.

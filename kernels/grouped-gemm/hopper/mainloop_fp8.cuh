@@ -16,9 +16,9 @@ template <class Promotion> class MainloopFp8 {
 
   template <u32 COUNT> DEVICE void multiply(const WorkTile& tile, float (&accumulators)[COUNT]) {
     // Only tall tiles are common enough to be worth the code.
-    constexpr u32 UNROLLED = COUNT > Promotion::TURN ? Promotion::UNROLLED : 1;
+    constexpr u32 UNROLLED = COUNT > Promotion::TURN && !REALIGNS ? Promotion::UNROLLED : 1;
     // To ptxas the partial sums live from tile to tile. Clearing them frees their registers for the epilogue.
-    if (EPILOGUE != Epilogue::TmaStore) partial = {}, promotion = {};
+    if (EPILOGUE != Epilogue::TmaStore || REALIGNS) partial = {}, promotion = {};
     stages.wait();
     _Pragma("unroll UNROLLED") for (u32 left = k_blocks_of(tile); left > 0; --left) {
       take_turns<0>(accumulators, left > 1);

@@ -52,16 +52,6 @@ class LeastLoaded {
   u32 loads[EACH];  // the words of assignments
 };
 
-// For the lowest tiles, which all cost the same and are over too soon to be weighed.
-class RoundRobin {
- public:
-  DEVICE Assignment assign(u32) { return {last = last + 1 < gridDim.x / CLUSTER ? last + 1 : 0}; }
-  DEVICE u32 rebase() { return 0; }
-
- private:
-  u32 last = NONE;
-};
-
 // A group's rows, shared evenly among the fewest tiles that hold them. The higher tiles come last.
 class RowSplit {
  public:

@@ -3,7 +3,9 @@
 #include "grouped-gemm/direct_store.cuh"
 #include "grouped-gemm/hopper/tile.cuh"
 
-constexpr bool GATHERS = A::GATHERED || B::GATHERED;
+// Those that load both operands, gathered or not, where one is unaligned.
+constexpr u32 REALIGNING_WARPS = REALIGNS ? WARPGROUP / WARP : 0;
+constexpr bool GATHERS = (A::GATHERED || B::GATHERED) && !REALIGNS;
 // Whether the blocks of a cluster pass each other the A that they gather.
 constexpr bool RELAYS = A::GATHERED && CLUSTER > 1;
 // The warps that load what TMA cannot: scales, or gathered tokens.
@@ -62,17 +64,20 @@ struct SharedStorage {
   Pipeline<STAGES> stage_pipeline;
   Pipeline<SCALE_STAGES> scale_pipeline;  // only its empty barriers are used
   Pipeline<2> tile_pipeline;
+  Barrier slice_barriers[2];
   WorkTile tiles[2];
   Barrier gathered[RELAYS ? STAGES : 1];  // this block's part of a stage has landed
   MaximaMailbox maxima;
 
   DEVICE void init() {
-    stage_pipeline.init(1 + (RELAYS ? 1 : GATHERS ? LOADER_WARPS * WARP : PROMOTES), CLUSTER * CONSUMER_WARPS);
+    const u32 loaders = RELAYS ? 1 : GATHERS ? LOADER_WARPS * WARP : PROMOTES + REALIGNING_WARPS;
+    stage_pipeline.init(1 + loaders, CLUSTER * CONSUMER_WARPS);
     if (RELAYS)
       for (Barrier& barrier : gathered) barrier.init(LOADER_WARPS * WARP);
     if (PROMOTES) scale_pipeline.init(1, CONSUMER_WARPS);
-    tile_pipeline.init(1, 1 + LOADER_WARPS + CONSUMER_WARPS);
+    tile_pipeline.init(1, 1 + LOADER_WARPS + REALIGNING_WARPS + CONSUMER_WARPS);
     if (EXCHANGES_MAXIMA) maxima.pipeline.init(1, CONSUMER_WARPS);
+    if (SPLITS_K) UNROLL for (Barrier& barrier : slice_barriers) barrier.init(slices() * CONSUMER_WARPS);
     Barrier::publish();
   }
 };

@@ -36,13 +36,19 @@ class StageReader {
 
   // Every block of the cluster writes to a stage, so all are told.
   DEVICE void release(u32 stage) {
-    if (lane_id() < CLUSTER) shared.stage_pipeline.empty[stage].arrive_in(lane_id());
+    if (lane_id() < CLUSTER) shared.stage_pipeline.empty[stage].arrive_in(slice() + lane_id());
   }
 
  private:
   template <u32 COUNT, bool FRESH> static DEVICE void issue_one(float* d, u64 a, u64 b, u32 scale_d) {
     using Instruction = Either<SWAP_AB, Wgmma<B, A>, Wgmma<A, B>>;
-    Instruction::issue<2 * COUNT, FRESH>(d, SWAP_AB ? b : a, SWAP_AB ? a : b, scale_d);
+    if constexpr (REALIGNS && COUNT == 128) {
+      // No instruction may need more registers than the block starts with, and four warpgroups start with 128.
+      issue_one<64, FRESH>(d, a, b, scale_d);
+      issue_one<64, FRESH>(d + 64, a + 2 * sizeof(Box) / 16, b, scale_d);
+    } else {
+      Instruction::issue<2 * COUNT, FRESH>(d, SWAP_AB ? b : a, SWAP_AB ? a : b, scale_d);
+    }
   }
 
   SharedStorage& shared;

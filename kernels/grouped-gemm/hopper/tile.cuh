@@ -10,7 +10,7 @@ constexpr u32 K_BOXES = !EXPANDS || PASS == Pass::Wgrad || BLOCK_M > 128 ? 1 : B
 constexpr u32 BLOCK_N = 128, BLOCK_K = K_BOXES * BOX_K;
 constexpr u32 CONSUMERS = BLOCK_N / BOX_ROWS;  // warpgroups
 constexpr u32 CONSUMER_WARPS = CONSUMERS * WARPGROUP / WARP;
-static_assert(THREADS == (CONSUMERS + 1) * WARPGROUP && BLOCK_M % BOX_ROWS == 0);
+static_assert(THREADS == (CONSUMERS + 1 + REALIGNS) * WARPGROUP && BLOCK_M % BOX_ROWS == 0);
 
 // wgmma's M is fixed at 64 where its N steps by 16. So A and B are swapped, which puts ragged rows on the N side.
 // But a thread's accumulators lie in two lines of the M side and in a quarter of all lines of the N side, and
@@ -54,11 +54,22 @@ DEVICE u32 column_of(const WorkTile& tile, u32 col) {
   return PAIRS_HALVES ? tile.col / 2 + col / BOX_ROWS * (tile.problem.n / 2) : tile.col + col;
 }
 
-DEVICE u32 k_blocks_of(const WorkTile& tile) { return ceil_div(tile.problem.k, BLOCK_K); }
+// Where the kernel SPLITS_K, each block of a cluster has one slice of it: see `split_k.cuh`. CLUSTER is then 1, since it
+// counts the blocks that share their loads.
+DEVICE u32 slices() { return SPLITS_K ? cluster_size() : 1; }
+DEVICE u32 slice() { return SPLITS_K ? cluster_rank() : 0; }
+DEVICE u32 k_blocks_before(const WorkTile& tile, u32 slice) {
+  return ceil_div(tile.problem.k, BLOCK_K) * slice / slices();
+}
+
+DEVICE u32 k_blocks_of(const WorkTile& tile) {
+  return k_blocks_before(tile, slice() + 1) - k_blocks_before(tile, slice());
+}
 
 // The k-block that a tile takes as its `i`-th. It starts at `first_k_block`, and wraps around.
 DEVICE u32 k_block_at(const WorkTile& tile, u32 i) {
   if (EXPANDS) return i;
+  if (SPLITS_K) return k_blocks_before(tile, slice()) + i;
   i += tile.first_k_block;
   return i < k_blocks_of(tile) ? i : i - k_blocks_of(tile);
 }

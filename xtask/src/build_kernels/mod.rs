@@ -1,5 +1,6 @@
 //! `cargo xtask build-kernels`
 
+mod first_gemm;
 mod plan;
 mod recording;
 mod report;

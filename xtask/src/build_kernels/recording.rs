@@ -6,18 +6,25 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use fusewire_core::jit::Unit;
 
-use super::successors;
+use super::{first_gemm, successors};
 
 /// The variants in a recording: one name a line, with blank lines and `#` comments. `known` has a variant of every
 /// source.
 pub fn read(path: &Path, known: &[Unit]) -> Result<Vec<Unit>> {
     let text = fs::read_to_string(path).with_context(|| format!("could not read {}", path.display()))?;
     let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
+    let todays = |name: &str, unit: Unit| {
+        if name.contains(first_gemm::MARK) { first_gemm::successors(unit) } else { vec![unit] }
+    };
     let units: Vec<Unit> = lines
         .filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
         .flat_map(|(number, line)| successors::of(line, &text).into_iter().map(move |name| (number, name)))
-        .map(|(number, name)| parse(&name, known).with_context(|| format!("{}:{number}", path.display())))
-        .collect::<Result<_>>()?;
+        .map(|(number, name)| {
+            let unit = parse(&name, known).with_context(|| format!("{}:{number}", path.display()))?;
+            Ok(todays(&name, unit))
+        })
+        .collect::<Result<Vec<_>>>()?
+        .concat();
     ensure!(
         !units.is_empty(),
         "{} names no kernel; run the application with FUSEWIRE_RECORD set to it",
@@ -66,6 +73,8 @@ fn implied(path: &str, name: &str) -> Option<&'static str> {
     const ADDED: &[(&str, &str, &str)] = &[
         ("_gemm.cu", "B_SCALES", "NotStored"),
         ("_gemm.cu", "EXPANSION", "Expansion::None"),
+        ("hopper_gemm.cu", "REALIGNS", "false"),
+        ("hopper_gemm.cu", "SPLITS_K", "false"),
         ("_gemm.cu", "TRANSPOSED", "false"),
         ("hopper_gemm.cu", "B_PAIRED", "false"),
         ("hopper_gemm.cu", "ACTIVATION", "Silu"),
@@ -115,18 +124,11 @@ mod tests {
                        C_STORAGE=Storage::Stacked OUT_STORAGE=Storage::Packed C_LINE_SCALES=false BIAS=NoBias \
                        GELU=false ACCUMULATE=false";
         let all = fusewire_catalogue::units(Arch::HOPPER, Coverage::Full);
-        for (file, own) in [
-            ("portable", "ALIGNED=true THREADS=256 SHARED_BYTES=98304 CLUSTER=1"),
-            (
-                "hopper",
-                "TILE_ROWS=256 STAGES=4 EXIT=Exit::Slices EXIT_BOXES=2 THREADS=384 SHARED_BYTES=232448 CLUSTER=2",
-            ),
-        ] {
-            let read =
-                parse(&format!("grouped-gemm/{file}_gemm.cu [{product} {own} PARAMS_BYTES=1024]"), &all)
-                    .unwrap();
-            assert!(all.iter().any(|unit| unit.constants == read.constants), "{read}");
-        }
+        let own =
+            "TILE_ROWS=256 STAGES=4 EXIT=Exit::Slices EXIT_BOXES=2 THREADS=384 SHARED_BYTES=232448 CLUSTER=2";
+        let read =
+            parse(&format!("grouped-gemm/hopper_gemm.cu [{product} {own} PARAMS_BYTES=1024]"), &all).unwrap();
+        assert!(all.iter().any(|unit| unit.constants == read.constants), "{read}");
     }
 
     #[test]

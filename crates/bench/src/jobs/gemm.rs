@@ -10,6 +10,7 @@ use fusewire_testkit::{compare, device_normal, download_block};
 use fusewire_transpose::{Cast, Dequantize};
 use rayon::prelude::*;
 
+use super::shifted::Shifted;
 use super::{Input, Job, Stream, judged, normal};
 use crate::workloads::Workload;
 
@@ -19,6 +20,8 @@ pub struct Gemm {
     inputs: [Input; 2],
     /// The inputs in FP8, if that is what is multiplied.
     quantized: Option<[Quantized<DeviceTensor>; 2]>,
+    /// Copies of the 16-bit inputs that start some elements past an aligned address, if those are multiplied.
+    shifted: Option<[Shifted; 2]>,
     out: DeviceTensor,
     sizes: Vec<usize>,
     groups: Groups,
@@ -38,6 +41,7 @@ pub(super) fn build(stream: &Stream, workload: &Workload, backend: &str) -> Resu
     };
     let gemm = Gemm::new(stream, pass, inputs, sizes, workload.op.ends_with("_fp8"))?;
     Ok(Box::new(Gemm {
+        shifted: workload.shift()?.map(|shift| Shifted::pair(stream, &gemm.inputs, shift)).transpose()?,
         config: (backend == "fusewire-portable").then_some(Config::PORTABLE),
         #[cfg(feature = "cutlass")]
         cutlass: (backend == "fusewire-cutlass")
@@ -87,6 +91,7 @@ impl Gemm {
             pass,
             inputs,
             quantized,
+            shifted: None,
             out,
             sizes: sizes.to_vec(),
             groups,
@@ -158,9 +163,10 @@ impl Gemm {
 
 impl Job for Gemm {
     fn launch(&mut self, stream: &Stream) -> fusewire_grouped_gemm::Result<()> {
-        let [r, c]: [Operand<'_>; 2] = match &self.quantized {
-            Some(inputs) => inputs.each_ref().map(|input| input.view().into()),
-            None => self.inputs.each_ref().map(|input| input.view().into()),
+        let [r, c]: [Operand<'_>; 2] = match (&self.quantized, &self.shifted) {
+            (Some(inputs), _) => inputs.each_ref().map(|input| input.view().into()),
+            (None, Some(inputs)) => inputs.each_ref().map(|input| input.view().into()),
+            (None, None) => self.inputs.each_ref().map(|input| input.view().into()),
         };
         let mut gemm = match self.pass {
             Pass::Forward => GroupedGemm::forward(r, c),

@@ -7,6 +7,7 @@ pub mod moe;
 pub mod padding;
 pub mod router;
 pub mod serve;
+mod shifted;
 pub mod transpose;
 
 use std::ops::Range;

@@ -95,6 +95,13 @@ pub struct Function<K> {
     kernel: PhantomData<K>,
 }
 
+impl<K> Function<K> {
+    /// Launches it in clusters of `blocks`. Its source must not declare another size.
+    pub fn in_clusters_of(self, blocks: u32) -> Self {
+        Self { block: Block { cluster: blocks, ..self.block }, ..self }
+    }
+}
+
 impl<K: Kernel> Program<K> {
     /// The kernel in `file`, which may include `headers` and the common ones.
     pub const fn new(file: File, headers: &'static [File]) -> Self {

@@ -93,9 +93,9 @@ impl Case {
         self.library == Library::Fusewire || suits_cutlass
     }
 
-    /// The kernel that must run: the config's or the device's own, unless the rows of an input are unaligned. None is
-    /// asked for where a whole input may be empty.
-    fn wanted_backend(&self, device: &Device, inputs: &[Input; 2]) -> Option<Backend> {
+    /// The kernel that must run, which is the config's or the device's own, and whether the rows of an input are
+    /// unaligned. None is asked for where a whole input may be empty.
+    fn wanted_backend(&self, device: &Device, inputs: &[Input; 2]) -> Option<(Backend, bool)> {
         let own = Config::choose(&Problem::new(self.pass, self.formats[0].0, 1, 1, 1, 1), device);
         let is_aligned = |shape: &Shape| match self.placements[0] {
             _ if shape.rows * shape.cols == 0 => true,
@@ -103,20 +103,23 @@ impl Case {
             placement => placement == Placement::Strided,
         };
         let has_work = self.groups.iter().any(|group| !group.contains(&0));
-        has_work.then(|| match inputs.iter().flat_map(|input| &input.read).all(is_aligned) {
-            true => self.config.unwrap_or(own).backend,
-            false => Backend::Portable,
-        })
+        let unaligned = !inputs.iter().flat_map(|input| &input.read).all(is_aligned);
+        has_work.then(|| (self.config.unwrap_or(own).backend, unaligned))
     }
 
-    fn check_plan(&self, plan: Plan, wanted: Option<Backend>) {
-        let Some(wanted) = wanted else { return };
+    fn check_plan(&self, plan: Plan, wanted: Option<(Backend, bool)>) {
+        let Some((wanted, unaligned)) = wanted else { return };
         if self.library != Library::Fusewire {
             return assert_eq!((plan.config(), plan.to_string()), (None, "CUTLASS".into()));
         }
         let config = plan.config().unwrap();
         assert_eq!(config.backend, wanted, "{plan} for {self:?}");
-        assert!(wanted == Backend::Portable || self.config.is_none_or(|given| given == config), "{plan}");
+        if unaligned {
+            assert!(plan.to_string().contains("realigning loads"), "{plan} for {self:?}");
+        } else if wanted == Backend::Hopper {
+            assert!(!plan.to_string().contains("realigning loads"), "{plan} for {self:?}");
+            assert!(self.config.is_none_or(|given| given == config), "{plan}");
+        }
     }
 
     fn sizes(&self) -> Vec<usize> {

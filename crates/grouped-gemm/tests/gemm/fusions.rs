@@ -35,7 +35,10 @@ mod gpu {
     #[ignore = "needs a GPU"]
     fn a_gather_gives_the_bits_of_a_copy() {
         let cases = configs().into_iter().map(|config| (config, Placement::Strided, false));
-        let odd = [(configs()[2], Placement::Shifted, false), (configs()[2], Placement::Strided, true)];
+        let [highest, portable] = [configs()[2], configs()[3]];
+        let odd = [highest, portable]
+            .into_iter()
+            .flat_map(|config| [(config, Placement::Shifted, true), (config, Placement::Strided, true)]);
         cases.chain(odd).collect::<Vec<_>>().into_par_iter().for_each(|case @ (config, placement, stray)| {
             let (stream, n, k) = (gpu(), 328, if placement == Placement::Shifted { 203 } else { 200 });
             let mut groups = Groups::from_sizes(&stream, SIZES).unwrap();
@@ -69,9 +72,8 @@ mod gpu {
                 .config(config)
                 .plan(&stream, y.view_mut())
                 .unwrap();
-            let falls_back = config.backend == Backend::Hopper && placement == Placement::Shifted;
-            assert_eq!(plan.is_fallback(), falls_back, "{plan}");
-            assert!(!falls_back || plan.to_string().contains("the rows of x do not start"), "{plan}");
+            let realigns = config.backend == Backend::Hopper && placement == Placement::Shifted;
+            assert!(!realigns || plan.to_string().contains("the rows of x do not start"), "{plan}");
 
             for (index, (gathered, copied, (rows, cols))) in pairs.into_iter().enumerate() {
                 let [got, wanted] = [gathered, copied].map(|gemm| {

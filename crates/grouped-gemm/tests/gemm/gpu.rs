@@ -20,18 +20,18 @@ on_every_library!(
     huge_tensors_are_right_to_the_last_row,
 );
 
-const BF16: [Format; 2] = [(DType::BF16, None); 2];
+pub const BF16: [Format; 2] = [(DType::BF16, None); 2];
 const EDGES: &[usize] = &[1, 63, 64, 65, 0, 127, 129, 300];
 
 /// The block-scaled recipe: 1x128 tokens by 128x128 weights, and E5M2 for gradients.
-fn fp8(pass: Pass) -> [Format; 2] {
+pub fn fp8(pass: Pass) -> [Format; 2] {
     let first = if pass == Pass::Forward { DType::E4M3 } else { DType::E5M2 };
     let second = if pass == Pass::Wgrad { Scaling::Block1x128 } else { Scaling::Block128x128 };
     [(first, Some(Scaling::Block1x128)), (DType::E4M3, Some(second))]
 }
 
 /// Checks the cases that `make` gives for each pass: in BF16 and, on Fusewire's kernels, in FP8.
-fn in_every_pass<I: IntoIterator<Item = Case>>(library: Library, make: impl Fn(Pass, [Format; 2]) -> I) {
+pub fn in_every_pass<I: IntoIterator<Item = Case>>(library: Library, make: impl Fn(Pass, [Format; 2]) -> I) {
     let cases = PASSES.into_iter().flat_map(|pass| [make(pass, BF16), make(pass, fp8(pass))]).flatten();
     let cases: Vec<Case> =
         cases.filter(|case| library == Library::Fusewire || case.formats == BF16).collect();

@@ -1,5 +1,6 @@
 //! Grouped GEMM: the reference, the choice of config, the kernels' variants, and the kernels against the reference.
 
+mod awkward;
 mod case;
 mod codes;
 #[cfg(feature = "cutlass")]
