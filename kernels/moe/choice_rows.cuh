@@ -4,8 +4,8 @@
 
 struct ChoiceRows {
   const u32* rows;
-  u32* fault;
-  u32 count;  // of pairs, and so of rows
+  u32* fault;  // if there is a flag
+  u32 count;   // of rows, which a routing has one of for each pair
   u32 top_k;
 
   // A row as it is stored, or NONE past the token's last choice. Checking is a step apart, so that loads can be in flight.
@@ -13,7 +13,7 @@ struct ChoiceRows {
 
   // NONE stands for a choice with no expert here. Any other row past the last becomes NONE too, and raises the flag.
   DEVICE u32 checked(u32 row) const {
-    if (row >= count && row != NONE) *fault = 1;
+    if (row >= count && row != NONE && fault) *fault = 1;
     return row < count ? row : NONE;
   }
 };

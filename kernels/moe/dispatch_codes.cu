@@ -10,8 +10,14 @@
 struct Params {
   Matrix tokens;
   Side out;
+  Matrix row_scales;  // if it is there, it takes the scales in place of `out`
   ChoiceRows rows;
   ScaleRule rule;
+
+  DEVICE float& scale_of(u32 row, u32 block) const {
+    if (row_scales.data) return reinterpret_cast<float*>(row_scales.row(row))[block];
+    return out.scales.at<Scaling::Block1x128>(ROWS, row, block);
+  }
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -35,7 +41,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void dispatch_codes(const __gri
   // Each member fetches the row of one choice and stores its scale. All then store their codes in each of those rows.
   for (u32 first = 0; first < p.rows.top_k; first += TEAM, own_row = row_of(first + member)) {
     own_row = p.rows.checked(own_row);
-    if (own_row != NONE) p.out.scales.at<BLOCKS>(ROWS, own_row, block) = __frcp_rn(scale);
+    if (own_row != NONE) p.scale_of(own_row, block) = __frcp_rn(scale);
     for (u32 owner = 0; owner < min(TEAM, p.rows.top_k - first); ++owner) {
       const u32 row = __shfl_sync(ALL_LANES, own_row, owner, TEAM);
       store_line<E4M3, ALIGNED>(p.out.data.row(row), col, codes, row == NONE ? 0 : count);

@@ -124,6 +124,17 @@ impl Workload {
             let extra = self.number("extra_rows")?;
             return Ok(sides.iter().map(|side| 2 * side * (2 * side + extra)).sum());
         }
+        if self.is_exchange() {
+            let (fan_out, top_k, cols) =
+                (self.number("fan_out")?, self.number("top_k")?, self.number("cols")?);
+            let each = match self.op.as_str() {
+                "exchange_plan" => 12 * top_k,
+                "exchange_pack_fp8" => (2 + fan_out) * cols,
+                "exchange_unpack_fp8" => 3 * fan_out * cols,
+                _ => 2 * (1 + fan_out) * cols,
+            };
+            return Ok(self.number("rows")?.saturating_mul(each));
+        }
         if !self.is_routed() {
             let each = match self.op.as_str() {
                 "transpose" | "rht16_amax" | "router" | "router_grouped" => 2,
@@ -182,6 +193,12 @@ impl Workload {
             self.op.as_str(),
             "moe_layer" | "moe_layer_fp8" | "moe_layer_fp8_blockwise" | "moe_layer_fp8_cast"
         )
+    }
+
+    /// Whether it is a step of an exchange between ranks.
+    pub fn is_exchange(&self) -> bool {
+        let step = self.op.strip_prefix("exchange_");
+        matches!(step, Some("plan" | "pack" | "pack_fp8" | "unpack_fp8" | "sum"))
     }
 
     /// Whether it is a served layer.

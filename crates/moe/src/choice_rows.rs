@@ -22,6 +22,11 @@ pub(crate) struct ChoiceRows {
 mirror!(ChoiceRows { rows, fault, count, top_k });
 
 impl ChoiceRows {
+    /// Rows at the bound address `rows`, among `count`, with no flag to raise.
+    pub fn unflagged(rows: u64, count: usize, top_k: usize) -> Self {
+        Self { rows, fault: 0, count: count as u32, top_k: top_k as u32 }
+    }
+
     pub fn bind<'a>(call: &mut Call<'a>, routing: &'a Routing) -> Result<Self> {
         let count = routing.choice_rows().len();
         Ok(Self {

@@ -88,30 +88,43 @@ unsafe fn launch<'a>(
     let bind_bias = |bias| ExpertBias::bind(&mut call, routing, bias, tokens.cols as usize);
     let (bias_type, bias) =
         (bias.map(|bias| bias.shape().dtype), bias.map(bind_bias).transpose()?.unwrap_or_default());
-    let params = Params {
-        tokens,
-        routed,
-        rows: ChoiceRows::bind(&mut call, routing)?,
-        row_gates: if way == Way::GatedSum {
-            call.read_buffer("routing", routing.row_gates().into(), 0)?
-        } else {
-            0
-        },
-        lines: tokens.cols.div_ceil(8),
-        unused: 0,
-        bias,
-    };
-    let aligned = [tokens, routed, bias.biases].iter().all(|matrix| matrix.is_aligned(16))
-        && tokens.cols.is_multiple_of(8);
-    let blocks = (u64::from(tokens.rows) * u64::from(params.lines)).div_ceil(THREADS.into());
-    // SAFETY: `routed` has the routing's rows, and the kernel checks each against their number.
-    unsafe {
-        call.launch(
-            call.load(Config { combines: way != Way::Dispatch, dtype, bias: bias_type, aligned })?,
-            blocks,
-            &params,
-        )
-    }
+    let row_gates =
+        if way == Way::GatedSum { call.read_buffer("routing", routing.row_gates().into(), 0)? } else { 0 };
+    let params =
+        Params { row_gates, bias, ..Params::new(tokens, ChoiceRows::bind(&mut call, routing)?, routed) };
+    // SAFETY: the caller's promise. The gates and the bias are the routing's.
+    unsafe { params.launch(&call, way != Way::Dispatch, dtype, bias_type) }
+}
+
+/// [`dispatch`] for any rows.
+///
+/// # Safety
+/// All must be bound to `call`. The matrices hold `dtype` in the same columns, and `rows` has those of each token among
+/// the rows of `routed`.
+pub(crate) unsafe fn scatter(
+    call: &Call<'_>,
+    dtype: DType,
+    tokens: Matrix,
+    rows: ChoiceRows,
+    routed: Matrix,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { Params::new(tokens, rows, routed).launch(call, false, dtype, None) }
+}
+
+/// A [`Combine`] with no gates, for any rows.
+///
+/// # Safety
+/// As for [`scatter`].
+pub(crate) unsafe fn sum(
+    call: &Call<'_>,
+    dtype: DType,
+    tokens: Matrix,
+    rows: ChoiceRows,
+    routed: Matrix,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { Params::new(tokens, rows, routed).launch(call, true, dtype, None) }
 }
 
 /// `ExpertBias` in `choices.cu`.
@@ -150,6 +163,29 @@ struct Params {
 }
 
 mirror!(Params { tokens, routed, rows, row_gates, lines, unused, bias });
+
+impl Params {
+    fn new(tokens: Matrix, rows: ChoiceRows, routed: Matrix) -> Self {
+        Self { tokens, routed, rows, lines: tokens.cols.div_ceil(8), ..Self::zeroed() }
+    }
+
+    /// # Safety
+    /// As for [`scatter`].
+    unsafe fn launch(
+        &self,
+        call: &Call<'_>,
+        combines: bool,
+        dtype: DType,
+        bias: Option<DType>,
+    ) -> Result<()> {
+        let Self { tokens, routed, lines, .. } = *self;
+        let aligned = [tokens, routed, self.bias.biases].iter().all(|matrix| matrix.is_aligned(16))
+            && tokens.cols.is_multiple_of(8);
+        let blocks = (u64::from(tokens.rows) * u64::from(lines)).div_ceil(THREADS.into());
+        // SAFETY: the kernel checks each row against their number.
+        unsafe { call.launch(call.load(Config { combines, dtype, bias, aligned })?, blocks, self) }
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Config {

@@ -39,16 +39,45 @@ pub fn dispatch_codes(
     out.required("out", Direction::Rowwise)?;
 
     let mut call = Call::new(stream)?;
-    let params @ Params { tokens, out, .. } = Params {
-        tokens: call.read("x", x)?,
-        out: call.write_quantized("out", out)?.sides[Direction::Rowwise as usize],
-        rows: ChoiceRows::bind(&mut call, routing)?,
-        rule: ScaleRule::new(0.0, true)?.propagate_infinity(true),
-    };
+    let (tokens, out) =
+        (call.read("x", x)?, call.write_quantized("out", out)?.sides[Direction::Rowwise as usize]);
+    let rows = ChoiceRows::bind(&mut call, routing)?;
+    // SAFETY: `out` has the tokens' columns and the routing's rows, with a scale for each block.
+    unsafe { launch(&call, tokens, rows, out, Matrix::default()) }
+}
+
+/// The same cast for any rows, whose scales lie row by row.
+///
+/// # Safety
+/// All must be bound to `call`. `codes` has the columns of the BF16 `tokens` and `scales` one for each block, and `rows` has
+/// those of each token among theirs.
+pub(crate) unsafe fn scatter_rows(
+    call: &Call<'_>,
+    tokens: Matrix,
+    rows: ChoiceRows,
+    codes: Matrix,
+    scales: Matrix,
+) -> Result<()> {
+    let mut out = Side { data: codes, ..Side::zeroed() };
+    (out.scales.blocks, out.scales.padded_blocks) = (scales.cols, scales.cols);
+    // SAFETY: the caller's promise. `out` has no padding to fill.
+    unsafe { launch(call, tokens, rows, out, scales) }
+}
+
+/// # Safety
+/// As for [`scatter_rows`], with the scales in `out` unless there are `row_scales`.
+unsafe fn launch(
+    call: &Call<'_>,
+    tokens: Matrix,
+    rows: ChoiceRows,
+    out: Side,
+    row_scales: Matrix,
+) -> Result<()> {
+    let params =
+        Params { tokens, out, row_scales, rows, rule: ScaleRule::new(0.0, true)?.propagate_infinity(true) };
     let aligned = tokens.has_whole_lines() && out.data.is_aligned(8);
     let teams = u64::from(tokens.rows) * u64::from(out.scales.blocks);
-    // SAFETY: `out` has the tokens' columns and the routing's rows, with a scale for each block. The kernel checks
-    // each row against their number.
+    // SAFETY: the kernel checks each row against their number.
     unsafe { call.launch(call.load(Config { aligned })?, (teams * TEAM).div_ceil(THREADS.into()), &params) }
 }
 
@@ -57,11 +86,12 @@ pub fn dispatch_codes(
 struct Params {
     tokens: Matrix,
     out: Side,
+    row_scales: Matrix,
     rows: ChoiceRows,
     rule: ScaleRule,
 }
 
-mirror!(Params { tokens, out, rows, rule });
+mirror!(Params { tokens, out, row_scales, rows, rule });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Config {

@@ -11,6 +11,7 @@
 //! | [`Layer`] | Runs the experts: `y[t] = Σ gate · down(activation(up(x[t])))` |
 //! | [`Inference`] | Serves them, to batches of any size |
 //! | [`Gradients`] | Says which gradients the backward pass computes |
+//! | [`Exchange`] | Packs tokens for the ranks that have their experts, and sums what comes back |
 //! | [`quantize_weights`] | Prepares a weight stack for FP8, MXFP8 or NVFP4 |
 //!
 //! The host never sees the routing, so a whole step fits in one CUDA graph that follows it.
@@ -41,6 +42,7 @@ mod choice_rows;
 mod choices;
 mod codes;
 mod config;
+mod exchange;
 mod experts;
 mod fp8;
 mod gate_grads;
@@ -54,6 +56,7 @@ mod quantization;
 mod recipe;
 pub mod reference;
 mod router;
+mod router_output;
 mod routing;
 mod steps;
 
@@ -61,6 +64,7 @@ pub use choices::{Combine, dispatch};
 #[doc(hidden)]
 pub use codes::dispatch_codes;
 pub use config::{ExpertsConfig, GateUp, Quantization};
+pub use exchange::Exchange;
 pub use experts::{Description, Experts};
 pub use fp8::weights_layout;
 use fusewire_core::jit::{Arch, Unit};
@@ -90,6 +94,7 @@ pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
         codes::catalogue(coverage),
         bias_grads::catalogue(coverage),
         router::catalogue(coverage),
+        exchange::catalogue(coverage),
         inference::catalogue(arch, coverage),
     ]
     .concat()

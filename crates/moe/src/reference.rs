@@ -1,10 +1,12 @@
 //! The layer on the CPU, in FP64. It needs no CUDA, and is the specification of the kernels.
 
+mod exchange;
 mod expert;
 mod matrix;
 mod quantized;
 mod step;
 
+pub use exchange::Exchange;
 pub use expert::{ChoiceGradients, Expert};
 use fusewire_core::{HostTensor, Result, Shape, Shaped, ensure};
 pub use quantized::QuantizedStep;

@@ -1,6 +1,7 @@
 //! One operation with its buffers, ready to be launched and checked.
 
 pub mod cast;
+pub mod exchange;
 pub mod gemm;
 pub mod hadamard;
 pub mod moe;
@@ -69,6 +70,7 @@ pub fn build(stream: &Stream, workload: &Workload, backend: &str) -> Result<Box<
         | "block_128x128"
         | "pad_then_block_1x128" => cast::build(stream, workload),
         "rht16_columns" | "rht16_amax" | "nvfp4_rht" | "fwht" => hadamard::build(stream, workload),
+        _ if workload.is_exchange() => exchange::build(stream, workload),
         _ if workload.is_layer() => Ok(Box::new(moe::Step::new(stream, workload)?)),
         _ if workload.is_served() => {
             Ok(Box::new(serve::Serve::new(stream, workload, backend == "fusewire-invariant")?))

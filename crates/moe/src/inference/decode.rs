@@ -8,12 +8,12 @@ use fusewire_core::{DType, Direction, Result, Shape, Shaped, Tensor, ViewMut, We
 use fusewire_grouped_gemm::Operand;
 
 use super::kernels::{
-    CombineParams, Decode, DecodeCombine, DecodeParams, Format, MOST_PAIRS, Method, Projection, RouterOutput,
+    CombineParams, Decode, DecodeCombine, DecodeParams, Format, MOST_PAIRS, Method, Projection,
 };
 use super::plan::Obstacle;
 use super::{Batch, Inference};
-use crate::gates::Gates;
 use crate::memory::padded_len;
+use crate::router_output::RouterOutput;
 use crate::{ExpertId, ExpertsConfig, Quantization};
 
 /// The units and the outputs of the experts, with a row for each pair. They lie in the workspace in this order.
@@ -156,12 +156,7 @@ pub(super) fn run<I: ExpertId>(
         return Ok(false);
     }
     let pairs = batch.ids.len();
-    let router = RouterOutput {
-        ids: call.read_buffer("ids", batch.ids, pairs)?,
-        gates: Gates::new(batch.gates.shape().dtype, call.read("gates", batch.gates)?),
-        id_bytes: size_of::<I>() as u32,
-        experts: config.count as u32,
-    };
+    let router = RouterOutput::bind(&mut call, batch.ids, batch.gates, config.count)?;
     let [units, rows] = activations(config, pairs);
     let (units, rows) =
         (dense(batch.workspace, units), dense(batch.workspace + padded_len(units) as u64, rows));

@@ -8,7 +8,8 @@ use fusewire_core::kernel::{
 use fusewire_core::reference::ScaleRule;
 use fusewire_core::{Activation, DType, constants, embed, mirror, variants};
 
-use crate::gates::{self, Gates};
+use crate::gates;
+use crate::router_output::{self, RouterOutput};
 
 /// What a block can sort: see `decode/schedule.cuh`.
 pub(super) const MOST_PAIRS: usize = 1024;
@@ -24,18 +25,8 @@ const HEADERS: &[File] = &[
     embed!("moe" / "decode/producers.cuh"),
     embed!("moe" / "decode/schedule.cuh"),
     embed!("moe" / "decode/shared_storage.cuh"),
-    embed!("moe" / "router_output.cuh"),
+    router_output::HEADER,
 ];
-
-/// `RouterOutput` in `router_output.cuh`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct RouterOutput {
-    pub ids: u64,
-    pub gates: Gates,
-    pub id_bytes: u32,
-    pub experts: u32,
-}
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -63,7 +54,6 @@ pub(super) struct CombineParams {
     pub bias: Matrix,
 }
 
-mirror!(RouterOutput { ids, gates, id_bytes, experts });
 mirror!(DecodeParams {
     maps,
     scales,

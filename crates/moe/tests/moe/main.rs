@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod autograd;
+mod exchange;
 mod foreign;
 mod form;
 mod forms;
