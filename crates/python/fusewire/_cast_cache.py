@@ -22,6 +22,8 @@ class _Entry(NamedTuple):
 
 # By storage, since autograd and checkpointing hand a parameter back detached. A cast goes when its storage does.
 _entries: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, _Entry]] = weakref.WeakKeyDictionary()
+# The parameters whose shards lie in these.
+_owners: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[Tensor]] = weakref.WeakKeyDictionary()
 
 
 def cached(weight: Tensor, recipe: str, cast: Callable[[], Quantized]) -> Quantized:
@@ -33,16 +35,29 @@ def cached(weight: Tensor, recipe: str, cast: Callable[[], Quantized]) -> Quanti
     entry = _entries.get(storage, {}).get(key)
     if entry is not None and (parameter := entry.parameter()) is not None and parameter._version == entry.version:
         return entry.cast
-    if not isinstance(weight, torch.nn.Parameter):
+    owner = _owners.get(storage) or (weakref.ref(weight) if isinstance(weight, torch.nn.Parameter) else None)
+    if owner is None or (parameter := owner()) is None:
         return cast()
-    entry = _entries.setdefault(storage, {})[key] = _Entry(weakref.ref(weight), weight._version, cast())
+    _forget_freed()
+    entry = _entries.setdefault(storage, {})[key] = _Entry(owner, parameter._version, cast())
     return entry.cast
+
+
+def follow(shard: Tensor, parameter: Tensor) -> None:
+    """Has the casts of a `DTensor` parameter's local `shard` kept as if it were the parameter."""
+    _owners[shard.untyped_storage()] = weakref.ref(parameter)
 
 
 def _key(weight: Tensor, recipe: str) -> Hashable:
     """A cast serves only the stream that made it, since nothing orders it before the work of another."""
     stream = torch.cuda.current_stream(weight.device).cuda_stream if weight.is_cuda else None
     return recipe, stream, weight.storage_offset(), weight.shape, weight.stride()
+
+
+def _forget_freed() -> None:
+    """FSDP shrinks the storage of a layer that it is done with. Casts of all layers would undo its sharding."""
+    for storage in [storage for storage in _entries if storage.nbytes() == 0]:
+        del _entries[storage]
 
 
 def _forget_trained(*_: object) -> None:

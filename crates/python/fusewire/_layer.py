@@ -8,12 +8,15 @@ from torch import Tensor
 
 from fusewire import _native
 from fusewire._library import Context, are_symbolic, has_data, inference_operation, operation, unknown_size
-from fusewire._operands import Precision, check_precision, features, holds_fp8, new_seed, weight_operand
+from fusewire._operands import Precision, Weights, new_seed
 
 _ARGUMENTS = (
     "Tensor x, Tensor ids, Tensor gates, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, "
-    "Tensor[] up_scales, Tensor[] down_scales, str function, str gate, float[]? clamp, bool transposed, str? precision"
+    "Tensor? up_scales, Tensor? up_tensor_scales, Tensor? down_scales, Tensor? down_tensor_scales, "
+    "str function, str gate, float[]? clamp, bool transposed, str? precision"
 )
+# How many of them can have gradients, and how many are tensors.
+_DIFFERENTIABLE, _TENSORS = 7, 11
 
 
 class _Call(NamedTuple):
@@ -26,34 +29,41 @@ class _Call(NamedTuple):
     down: Tensor
     up_bias: Tensor | None
     down_bias: Tensor | None
-    up_scales: list[Tensor]
-    down_scales: list[Tensor]
+    up_scales: Tensor | None
+    up_tensor_scales: Tensor | None
+    down_scales: Tensor | None
+    down_tensor_scales: Tensor | None
     function: str
     gate: str
     clamp: list[float] | None
     transposed: bool
     precision: Precision
 
+    def weights(self) -> tuple[Weights, Weights]:
+        up = Weights(self.up, self.up_scales, self.up_tensor_scales)
+        return up, Weights(self.down, self.down_scales, self.down_tensor_scales)
+
     def check(self) -> tuple[int, int, int]:
         """Returns the experts, `hidden` and `inner`. The crates check the rest, but see a stack as one matrix."""
-        count, hidden, inner = features("down", self.down, self.down_scales, self.transposed)
-        if features("up", self.up, self.up_scales, self.transposed)[0] != count:
+        up, down = self.weights()
+        count, hidden, inner = down.features("down", self.transposed)
+        if up.features("up", self.transposed)[0] != count:
             raise ValueError(f"up has {self.up.shape[0]} experts, but down has {count}")
-        check_precision(self.x, "up", self.up, self.up_scales, self.precision)
+        up.check_precision("up", self.x, self.precision)
         return count, hidden, inner
 
     def for_native(self) -> tuple[tuple[Tensor, Tensor, Tensor], "_native.Experts"]:
-        up = weight_operand(self.up, self.up_scales, self.precision)
-        down = weight_operand(self.down, self.down_scales, self.precision)
-        experts = self.up.shape[0], (up, down), (self.up_bias, self.down_bias), self.activation(), self.transposed
+        up, down = self.weights()
+        operands = up.operand(self.precision), down.operand(self.precision)
+        experts = self.up.shape[0], operands, (self.up_bias, self.down_bias), self.activation(), self.transposed
         return (self.x, self.ids, self.gates), experts
 
     def activation(self) -> "_native.Activation":
         return self.function, self.gate, self.clamp
 
     def quantization(self) -> str:
-        if self.up_scales:
-            return "fp8" if holds_fp8(self.up) else "weights_only"
+        if self.up_scales is not None:
+            return "fp8" if self.weights()[0].is_stored_fp8() else "weights_only"
         return self.precision or "none"
 
     def saved_lens(self, frozen: bool) -> tuple[int, int]:
@@ -102,7 +112,7 @@ def _backward(
     # The largest gradient comes last, when the workspace has been freed.
     defers_up = wanted[3] and dy.is_cuda and call.precision is None
     dx, dgates, ddown, dup_bias, ddown_bias = map(allocate, (0, 2, 4, 5, 6))
-    width = features("up", call.up, call.up_scales, call.transposed)[1]
+    width = call.weights()[0].features("up", call.transposed)[1]
     dup, dproduct = (None, dy.new_empty(call.ids.numel(), width)) if defers_up else (allocate(3), None)
     if has_data(dy):
         outputs = dx, dgates, dup, ddown, dup_bias, ddown_bias, dproduct
@@ -115,23 +125,20 @@ def _backward(
 
 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.frozen, call = inputs[0], _Call(*inputs[1:])
-    ctx.up_scales, ctx.options = len(call.up_scales), call[9:]
-    ctx.save_for_backward(*output[1:], *call[:7], *call.up_scales, *call.down_scales)
+    ctx.frozen, *arguments = inputs
+    ctx.options = arguments[_TENSORS:]
+    ctx.save_for_backward(*output[1:], *arguments[:_TENSORS])
     # Otherwise autograd would make zeros of the size of `saved`.
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Context, dy: Tensor | None, *_: None) -> tuple[object, ...]:
+def _differentiate(ctx: Context, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if dy is None:
+        return (None,) * len(ctx.needs_input_grad)
     routing, saved, *tensors = ctx.saved_tensors
-    scales = tensors[7:][: ctx.up_scales], tensors[7:][ctx.up_scales :]
-    call = _Call._make([*tensors[:7], *scales, *ctx.options])
-    wanted = [dy is not None and is_wanted for is_wanted in ctx.needs_input_grad[1:8]]
-    found = iter(
-        [] if dy is None else _backward(dy, routing, saved, new_seed(dy, call.precision), wanted, ctx.frozen, *call)
-    )
-    gradients = [next(found) if is_wanted else None for is_wanted in wanted]
-    return None, *gradients, *([None] * len(each) for each in scales), *[None] * len(ctx.options)
+    call, wanted = _Call._make([*tensors, *ctx.options]), list(ctx.needs_input_grad[1:][:_DIFFERENTIABLE])
+    found = iter(_backward(dy, routing, saved, new_seed(dy, call.precision), wanted, ctx.frozen, *call))
+    return None, *(next(found) if is_wanted else None for is_wanted in wanted), *[None] * (len(call) - len(wanted))
 
 
 forward.register_autograd(_differentiate, setup_context=_save)

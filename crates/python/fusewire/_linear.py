@@ -9,18 +9,17 @@ from fusewire._library import Context, as_offsets, check_shape, has_data, operat
 from fusewire._operands import (
     Precision,
     StoredWeights,
+    Weights,
     autocast_dtype,
-    check_precision,
-    features,
-    holds_fp8,
     is_transposed_view,
     new_seed,
-    split,
     token_operand,
-    weight_operand,
 )
 
-_ARGUMENTS = "Tensor x, Tensor weight, Tensor? bias, Tensor offsets, Tensor[] scales, bool transposed, str? precision"
+_ARGUMENTS = (
+    "Tensor x, Tensor weight, Tensor? bias, Tensor offsets, Tensor? scales, Tensor? tensor_scales, bool transposed, "
+    "str? precision"
+)
 
 
 def grouped_linear(
@@ -37,12 +36,12 @@ def grouped_linear(
     `weight` is `[groups, out, in]`, or `[groups, in, out]` if it is `transposed`. With a `precision`, the inputs of the
     product and of both its gradients are cast to that. Rows after the last group give zeros.
     """
-    weight, scales = split("weight", weight)
+    weight, scales, tensor_scales = Weights.of("weight", weight)
     if (dtype := autocast_dtype(x)) is not None:
-        x, weight = x.to(dtype), weight if scales or precision else weight.to(dtype)
-    if not scales and is_transposed_view(weight):
+        x, weight = x.to(dtype), weight.to(dtype) if scales is None and precision is None else weight
+    if scales is None and is_transposed_view(weight):
         weight, transposed = weight.mT, not transposed
-    return _forward(x, weight, bias, as_offsets(offsets), scales, transposed, precision)
+    return _forward(x, weight, bias, as_offsets(offsets), scales, tensor_scales, transposed, precision)
 
 
 @operation(f"grouped_linear({_ARGUMENTS}) -> Tensor")
@@ -51,35 +50,37 @@ def _forward(
     weight: Tensor,
     bias: Tensor | None,
     offsets: Tensor,
-    scales: list[Tensor],
+    scales: Tensor | None,
+    tensor_scales: Tensor | None,
     transposed: bool,
     precision: Precision,
 ) -> Tensor:
-    groups, out_features, in_features = features("weight", weight, scales, transposed)
+    weights = Weights(weight, scales, tensor_scales)
+    groups, out_features, in_features = weights.features("weight", transposed)
     check_shape("x", x, "rows", in_features)
     check_shape("offsets", offsets, groups + 1)
     if bias is not None:
         check_shape("bias", bias, groups, out_features)
-    check_precision(x, "weight", weight, scales, precision)
+    weights.check_precision("weight", x, precision)
     y = x.new_empty(x.shape[0], out_features)
     if has_data(x):
-        of_tokens = "fp8" if scales and holds_fp8(weight) else precision
+        of_tokens = "fp8" if weights.is_stored_fp8() else precision
         tokens = token_operand(x, offsets, of_tokens, rowwise=True, columnwise=False)
-        _native.grouped_gemm(tokens, weight_operand(weight, scales, precision), offsets, bias, transposed, False, y)
+        _native.grouped_gemm(tokens, weights.operand(precision), offsets, bias, transposed, False, y)
     return y
 
 
 @operation(f"grouped_linear_backward(Tensor dy, Tensor? seed, bool[] wanted, {_ARGUMENTS}) -> Tensor[]")
 def _backward(dy: Tensor, seed: Tensor | None, wanted: list[bool], *arguments: Any) -> list[Tensor]:
     """The gradients that are `wanted` of `x`, `weight` and `bias`."""
-    x, weight, _, offsets, scales, transposed, precision = arguments
+    x, weight, _, offsets, *scales, transposed, precision = arguments
     dx, dweight, dbias = gradients = [
         like.new_empty(like.shape) if is_wanted else None for like, is_wanted in zip(arguments, wanted, strict=False)
     ]
     if has_data(dy) and (dx is not None or dweight is not None):
         doutputs = token_operand(dy, offsets, precision, rowwise=wanted[0], columnwise=wanted[1], seed=seed)
         if dx is not None:
-            weights = weight_operand(weight, scales, precision)
+            weights = Weights(weight, *scales).operand(precision)
             _native.grouped_gemm(doutputs, weights, offsets, None, transposed, True, dx)
         if dweight is not None:
             inputs = token_operand(x, offsets, precision, rowwise=False, columnwise=True)
@@ -91,15 +92,14 @@ def _backward(dy: Tensor, seed: Tensor | None, wanted: list[bool], *arguments: A
 
 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, scales, ctx.transposed, ctx.precision = inputs
-    ctx.save_for_backward(*tensors, *scales)
+    *tensors, ctx.transposed, ctx.precision = inputs
+    ctx.save_for_backward(*tensors)
 
 
-def _differentiate(ctx: Context, dy: Tensor) -> tuple[object, ...]:
-    x, weight, bias, offsets, *scales = ctx.saved_tensors
+def _differentiate(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
     wanted, seed = list(ctx.needs_input_grad[:3]), new_seed(dy, ctx.precision)
-    gradients = iter(_backward(dy, seed, wanted, x, weight, bias, offsets, scales, ctx.transposed, ctx.precision))
-    return *(next(gradients) if is_wanted else None for is_wanted in wanted), None, [None] * len(scales), None, None
+    gradients = iter(_backward(dy, seed, wanted, *ctx.saved_tensors, ctx.transposed, ctx.precision))
+    return *(next(gradients) if is_wanted else None for is_wanted in wanted), *[None] * 5
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

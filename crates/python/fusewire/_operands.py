@@ -1,5 +1,6 @@
 """The forms that the inputs of a product can take, and the casts that each precision makes of them."""
 
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -10,8 +11,6 @@ from fusewire._casts import Quantized, quantize
 from fusewire._hadamard import DEFAULT_SIGNS
 
 Precision = Literal["fp8", "nvfp4"] | None
-# As the native module takes it: a tensor with a checkpoint's scales or with none, or what a cast wrote.
-Operand = tuple[Tensor, list[Tensor]] | Quantized
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -37,25 +36,59 @@ class StoredWeights(NamedTuple):
     tensor_scales: Tensor | None = None
 
 
-def split(name: str, weights: Tensor | StoredWeights) -> tuple[Tensor, list[Tensor]]:
-    """Weights as an operation's schema has them."""
-    if isinstance(weights, Tensor):
-        return weights, []
-    if not isinstance(weights, StoredWeights):
-        raise TypeError(f"{name} is a {type(weights).__name__}, but must be a Tensor or StoredWeights")
-    # transformers makes parameters of them, which ask for gradients.
-    codes, *scales = [part.detach() if part.requires_grad else part for part in weights if part is not None]
-    return codes, scales
+class Weights(NamedTuple):
+    """Either kind, as the operations take it. A list of tensors in a schema would double the host time of a call."""
+
+    values: Tensor
+    scales: Tensor | None = None
+    tensor_scales: Tensor | None = None
+
+    @staticmethod
+    def of(name: str, weights: Tensor | StoredWeights) -> "Weights":
+        if isinstance(weights, Tensor):
+            return Weights(weights)
+        if not isinstance(weights, StoredWeights):
+            raise TypeError(f"{name} is a {type(weights).__name__}, but must be a Tensor or StoredWeights")
+        # transformers makes parameters of them, which ask for gradients.
+        return Weights._make([part.detach() if part is not None and part.requires_grad else part for part in weights])
+
+    def is_stored_fp8(self) -> bool:
+        return self.scales is not None and self.values.dtype in _FP8
+
+    def features(self, name: str, transposed: bool) -> tuple[int, int, int]:
+        """The groups, the output features and the input features."""
+        shape = self.values.shape
+        if len(shape) != 3:
+            raise ValueError(f"{name} has the shape {list(shape)}, but must be a stack of matrices")
+        groups, rows, cols = shape
+        if self.scales is not None and not self.is_stored_fp8():
+            cols *= 2
+        return (groups, cols, rows) if transposed else (groups, rows, cols)
+
+    def check_precision(self, name: str, x: Tensor, precision: Precision) -> None:
+        if precision not in (None, "fp8", "nvfp4"):
+            raise ValueError(f"precision is {precision!r}, but must be None, 'fp8' or 'nvfp4'")
+        if self.scales is not None and precision is not None:
+            raise ValueError(f"precision is {precision!r}, but {name} is quantized already")
+        if self.scales is None and precision is None and x.dtype != self.values.dtype:
+            raise TypeError(
+                f"x is {x.dtype}, but {name} is {self.values.dtype}: they have one type, except under autocast"
+            )
+        if x.dtype == torch.float32 and x.is_cuda:
+            raise TypeError("x is torch.float32, but the GPU's products take 16 bits: use torch.bfloat16, or autocast")
+
+    def operand(self, precision: Precision) -> "Operand":
+        if precision is None:
+            return self
+        if precision == "fp8":
+            cast = partial(quantize, self.values, "128x128", columnwise=True, propagate_infinity=True)
+        else:
+            cast = partial(quantize, self.values, "nvfp4", columnwise=True, square_blocks=True)
+        return cached(self.values, precision, cast)
 
 
-def features(name: str, weight: Tensor, scales: list[Tensor], transposed: bool) -> tuple[int, int, int]:
-    """The groups, the output features and the input features."""
-    if weight.dim() != 3:
-        raise ValueError(f"{name} has the shape {list(weight.shape)}, but must be a stack of matrices")
-    groups, rows, cols = weight.shape
-    if scales and weight.dtype not in _FP8:
-        cols *= 2
-    return (groups, cols, rows) if transposed else (groups, rows, cols)
+# As the native module takes it: a tensor with a checkpoint's scales or with none, or what a cast wrote.
+Operand = tuple[Tensor, Tensor | None, Tensor | None] | Quantized
 
 
 def is_transposed_view(weight: Tensor) -> bool:
@@ -67,31 +100,12 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
-def check_precision(x: Tensor, name: str, weight: Tensor, scales: list[Tensor], precision: Precision) -> None:
-    if precision not in (None, "fp8", "nvfp4"):
-        raise ValueError(f"precision is {precision!r}, but must be None, 'fp8' or 'nvfp4'")
-    if scales and precision is not None:
-        raise ValueError(f"precision is {precision!r}, but {name} is quantized already")
-    if not scales and precision is None and x.dtype != weight.dtype:
-        raise TypeError(f"x is {x.dtype}, but {name} is {weight.dtype}: they have one type, except under autocast")
-    if x.dtype == torch.float32 and x.is_cuda:
-        raise TypeError("x is torch.float32, but the GPU's products take 16 bits: use torch.bfloat16, or autocast")
-
-
-def weight_operand(weight: Tensor, scales: list[Tensor], precision: Precision) -> Operand:
-    if precision is None:
-        return weight, scales
-    if precision == "fp8":
-        return cached(weight, precision, lambda: quantize(weight, "128x128", columnwise=True, propagate_infinity=True))
-    return cached(weight, precision, lambda: quantize(weight, "nvfp4", columnwise=True, square_blocks=True))
-
-
 def token_operand(
     x: Tensor, offsets: Tensor, precision: Precision, *, rowwise: bool, columnwise: bool, seed: Tensor | None = None
 ) -> Operand:
     """Tokens or their gradient. The forward product and dgrad read rowwise codes, and wgrad reads columnwise ones."""
     if precision is None:
-        return x, []
+        return x, None, None
     if precision == "fp8":
         return quantize(x, "1x128", rowwise=rowwise, columnwise=columnwise, offsets=offsets, propagate_infinity=True)
     signs = DEFAULT_SIGNS if columnwise else None
@@ -101,7 +115,3 @@ def token_operand(
 def new_seed(like: Tensor, precision: Precision) -> Tensor | None:
     """NVFP4 rounds gradients stochastically, by PyTorch's generator. The experts cast two, with a pair for each."""
     return torch.randint(1 << 62, (4,), device=like.device) if precision == "nvfp4" else None
-
-
-def holds_fp8(weight: Tensor) -> bool:
-    return weight.dtype in _FP8

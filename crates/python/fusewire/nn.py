@@ -5,7 +5,7 @@ it, and cast again only when they have changed.
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ class GroupedLinear(torch.nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        _initialize(self.weight, self.bias)
+        initialize(self.weight, self.bias)
 
     def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
         return grouped_linear(x, self.weight, offsets, self.bias, precision=self.precision)
@@ -79,29 +79,24 @@ class Experts(torch.nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        _initialize(*self._up())
-        _initialize(self.down_proj, self.down_proj_bias)
+        initialize(*self._weights())
 
     def forward(self, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
-        up, up_bias = self._up()
-        return experts(
-            x,
-            ids,
-            gates,
-            up,
-            self.down_proj,
-            up_bias=up_bias,
-            down_bias=self.down_proj_bias,
-            activation=self.activation,
-            precision=self.precision,
-        )
+        return self._run(self._weights(), x, ids, gates)
 
     def extra_repr(self) -> str:
         sizes = ", ".join(map(str, self.down_proj.shape))
         return f"{sizes}, {self.activation}, bias={self.down_proj_bias is not None}, precision={self.precision!r}"
 
-    def _up(self) -> tuple[Tensor, Tensor | None]:
-        return getattr(self, self._up_name), getattr(self, f"{self._up_name}_bias")
+    def _weights(self) -> list[Any]:
+        """Each projection and its bias, if any."""
+        up = self._up_name
+        return [getattr(self, name) for name in (up, f"{up}_bias", "down_proj", "down_proj_bias")]
+
+    def _run(self, weights: list[Any], x: Tensor, ids: Tensor, gates: Tensor, **options: Any) -> Tensor:
+        up, up_bias, down, down_bias = weights
+        options |= {"activation": self.activation, "precision": self.precision}
+        return experts(x, ids, gates, up, down, up_bias=up_bias, down_bias=down_bias, **options)
 
 
 def _stack(
@@ -113,9 +108,10 @@ def _stack(
     return parameter(groups, out_features, in_features), parameter(groups, out_features) if has_bias else None
 
 
-def _initialize(weight: Tensor, bias: Tensor | None) -> None:
-    """As `torch.nn.Linear` does."""
-    bound = max(weight.shape[2], 1) ** -0.5
-    for parameter in (weight, bias):
-        if parameter is not None:
-            torch.nn.init.uniform_(parameter, -bound, bound)
+def initialize(*parameters: Any, generator: torch.Generator | None = None) -> None:
+    """Fills weights as `torch.nn.Linear` does. Each is followed by its bias, or by None."""
+    for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
+        bound = max(weight.shape[2], 1) ** -0.5
+        for parameter in (weight, bias):
+            if parameter is not None:
+                torch.nn.init.uniform_(parameter, -bound, bound, generator)

@@ -99,6 +99,7 @@ pub fn cast_nvfp4(
     let operation = Operation::on("x", &x)?;
     let Arguments { x, offsets, mut out } = Arguments::new(&operation, &x, &out)?;
     let seed = operation.optional_input("seed", &seed)?;
+    seed.iter().try_for_each(check_seed)?;
     operation.run(|place| match place {
         Place::Gpu(stream) => {
             let groups = offsets.as_ref().map(|offsets| offsets.groups(stream)).transpose()?;
@@ -115,10 +116,13 @@ pub fn cast_nvfp4(
     })
 }
 
+fn check_seed(seed: &Argument) -> fusewire_core::Result<()> {
+    ensure!(seed.len() >= 2, Shape, "seed", "is {seed}, but needs 2 elements");
+    Ok(())
+}
+
 fn state_of(seed: &Argument) -> fusewire_core::Result<[u64; 2]> {
-    let words = seed.to_vec()?;
-    ensure!(words.len() >= 2, Shape, "seed", "has {} elements, but needs 2", words.len());
-    Ok([words[0], words[1]])
+    seed.to_vec().map(|words| [words[0], words[1]])
 }
 
 fn sizes_of(offsets: &Option<Offsets>, rows: usize) -> fusewire_core::Result<Option<Vec<usize>>> {

@@ -58,7 +58,18 @@ impl Inputs {
         experts: &PyExperts<'_>,
     ) -> Result<Self> {
         let (x, choices) = (operation.input("x", x)?, Choices::new(operation, ids, gates)?);
-        Ok(Self { x, choices, weights: Weights::new(operation, experts)? })
+        Ok(Self { x, choices, weights: Weights::new(operation, experts)? }.checked()?)
+    }
+
+    fn checked(self) -> fusewire_core::Result<Self> {
+        let (x, ids) = (&self.x, &self.choices.ids);
+        ensure!(
+            x.rows() == ids.rows(),
+            Shape,
+            "x",
+            "is {x}, but must have the tokens of ids, which is {ids}"
+        );
+        Ok(self)
     }
 
     pub fn forward_on_cpu(&self, y: &mut Argument) -> fusewire_core::Result<()> {

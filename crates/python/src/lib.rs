@@ -10,6 +10,7 @@ mod activation;
 mod argument;
 mod casts;
 mod error;
+mod exchange;
 mod experts;
 mod gemm;
 mod hadamard;
@@ -29,6 +30,8 @@ mod _native {
     use crate::activation::units;
     #[pymodule_export]
     use crate::casts::{cast_fp8, cast_nvfp4, dequantize, transpose};
+    #[pymodule_export]
+    use crate::exchange::Exchange;
     #[pymodule_export]
     use crate::gemm::{grouped_dbias, grouped_gemm, grouped_wgrad};
     #[pymodule_export]

@@ -1,8 +1,7 @@
 //! An input of a product, in any of its forms.
 
 use fusewire_core::reference::dequantize;
-use fusewire_core::{DType, HostTensor, Result, StoredWeights, Tensor, ensure};
-use fusewire_core::{Shape, Shaped};
+use fusewire_core::{DType, HostTensor, Result, Shape, Shaped, StoredWeights, Tensor, ensure};
 use fusewire_grouped_gemm::Operand;
 use pyo3::prelude::*;
 
@@ -16,7 +15,7 @@ use crate::torch::{Element, Object};
 #[derive(FromPyObject)]
 pub enum PyOperand<'py> {
     /// A tensor and its scales, which only a checkpoint's weights have.
-    Scaled(Object<'py>, Vec<Object<'py>>),
+    Scaled(Object<'py>, Option<Object<'py>>, Option<Object<'py>>),
     Cast(PyQuantized<'py>),
 }
 
@@ -32,14 +31,15 @@ impl Input {
         name: &'static str,
         given: &PyOperand<'_>,
     ) -> error::Result<Self> {
-        let (tensor, scales) = match given {
+        let (tensor, scales, tensor_scales) = match given {
             PyOperand::Cast(quantized) => return Ok(Self::Cast(Codes::new(operation, name, quantized)?)),
-            PyOperand::Scaled(tensor, scales) => (operation.input(name, tensor)?, scales),
+            PyOperand::Scaled(tensor, scales, tensor_scales) => {
+                (operation.input(name, tensor)?, scales, tensor_scales)
+            }
         };
-        let Some(first) = scales.first() else { return Ok(Self::Plain(tensor)) };
-        let tensor_scales =
-            scales.get(1).map(|scales| operation.dense_input("tensor_scales", scales)).transpose()?;
-        Ok(Self::Stored(Stored::new(tensor, operation.input("scales", first)?, tensor_scales)?))
+        let Some(scales) = scales else { return Ok(Self::Plain(tensor)) };
+        let tensor_scales = operation.optional_input("tensor_scales", tensor_scales)?;
+        Ok(Self::Stored(Stored::new(tensor, operation.input("scales", scales)?, tensor_scales)?))
     }
 
     pub fn operand(&self) -> Result<Operand<'_>> {

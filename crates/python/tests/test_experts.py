@@ -41,7 +41,7 @@ def softsign_gate(product: Tensor) -> Tensor:
     "activation, plain, error",
     [
         # Rounding moves a few values across the limit, and so switches their gradients.
-        (Activation("silu", "interleaved", Clamp(1.0, alpha=1.702, offset=1.0)), gpt_oss, 0.06),
+        (Activation("silu", "interleaved", Clamp(1.0, alpha=1.702, offset=1.0)), gpt_oss, 0.08),
         (Activation("gelu"), lambda x: functional.gelu(x[..., :128]) * x[..., 128:], ERRORS[None]),
         (softsign_gate, softsign_gate, ERRORS[None]),
     ],

@@ -26,7 +26,7 @@ def assert_identical(got: list[Tensor], wanted: list[Tensor]) -> None:
 
 def samples(device: str) -> Iterator[tuple[str, tuple[object, ...]]]:
     x, ids, gates, up, down = experts_inputs(device)
-    offsets, form = offsets_of(device, 20, 0, 7, 9), (None, None, [], [], "silu", "halves", None, False, None)
+    offsets, form = offsets_of(device, 20, 0, 7, 9), (*[None] * 6, "silu", "halves", None, False, None)
     routing = fusewire.sort_choices(ids, gates.detach(), 4)
     yield "pad_groups", (x, offsets, 8, None)
     yield "unpad_groups", (x, offsets_of(device, 3, 9), 4, 12)
@@ -39,7 +39,7 @@ def samples(device: str) -> Iterator[tuple[str, tuple[object, ...]]]:
     )
     yield "fwht", (x, 64, 0.5, None, False)
     yield "rht", (x, True, 5, None)
-    yield "grouped_linear", (x, down, normal(device, 4, 128), offsets, [], False, None)
+    yield "grouped_linear", (x, down, normal(device, 4, 128), offsets, None, None, False, None)
     yield "route", (x, None, "softmax", 4, True, 1.0, None)
     yield "sort_choices", (ids, gates, 4)
     yield "dispatch", (x, *routing)

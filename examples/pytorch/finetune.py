@@ -2,7 +2,7 @@
 """Fine-tunes a mixture-of-experts model with peft's LoRA, on its attention and on its experts.
 
     pip install . transformers peft accelerate
-    python examples/lora/finetune.py
+    python examples/pytorch/finetune.py
 
 With no GPU it runs the CPU references, which suit only a small model or a step or two.
 """
