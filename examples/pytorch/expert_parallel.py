@@ -81,7 +81,9 @@ def main() -> None:
     torch.manual_seed(0)
     exchange = {"chunks": options.chunks, "capacity": options.capacity, "send_fp8": options.send_fp8}
     whole = Block(fusewire.nn.Experts(EXPERTS, HIDDEN, INNER, device=device, dtype=torch.float32)).to(device)
-    shared = Block(ExpertParallel(EXPERTS, HIDDEN, INNER, TOP_K, device=device, dtype=torch.float32, **exchange)).to(device)
+    shared = Block(ExpertParallel(EXPERTS, HIDDEN, INNER, TOP_K, device=device, dtype=torch.float32, **exchange)).to(
+        device
+    )
     shared.load_state_dict(whole.state_dict())
     exclude_from_data_parallel(shared)
     step_alone, step_together = trainer(whole), trainer(DistributedDataParallel(shared))

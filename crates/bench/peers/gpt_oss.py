@@ -25,7 +25,8 @@ def main(path: str) -> None:
     torch.manual_seed(0)
     config = transformers.GptOssConfig(num_local_experts=EXPERTS, hidden_size=HIDDEN, intermediate_size=INNER)
     config._experts_implementation = "eager"
-    experts, saved = GptOssExperts(config), {}
+    experts = GptOssExperts(config)
+    saved: dict[str, torch.Tensor] = {}
     for name, rows, cols in [("gate_up_proj", 2 * INNER, HIDDEN), ("down_proj", HIDDEN, INNER)]:
         blocks = torch.randint(256, (EXPERTS, rows, cols // 32, 16), dtype=torch.uint8)
         scales = torch.randint(121, 126, blocks.shape[:-1], dtype=torch.uint8)

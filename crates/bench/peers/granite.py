@@ -44,7 +44,8 @@ def print_counts(layer: int, tokens: torch.Tensor) -> None:
 
 def export(layer: int, tokens: torch.Tensor, folder: Path) -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
-    block, seen = model.model.layers[layer].block_sparse_moe, {}
+    block = model.model.layers[layer].block_sparse_moe
+    seen: dict[str, torch.Tensor] = {}
 
     def watch(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...], y: torch.Tensor) -> None:
         seen.update(zip(["x", "ids", "gates"], inputs, strict=True), y=y.requires_grad_())
