@@ -77,6 +77,16 @@ class Barrier {
         : "memory");
   }
 
+  // Whether the phase with this parity has ended. The answer takes a while, which other work can fill.
+  DEVICE bool has_ended(u32 parity) {
+    u32 done;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return done;
+  }
+
   // Waits for the end of the phase with this parity.
   DEVICE void wait(u32 parity) {
     asm volatile(
@@ -171,6 +181,12 @@ template <u32 MULTICAST> DEVICE void tma_load(Box& box, const TensorMap& map, Co
         "l"(u64(hint))
         : "memory");
   }
+}
+
+// Starts bringing that box to L2.
+DEVICE void tma_prefetch(const TensorMap& map, Coord at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.col), "r"(at.row),
+               "r"(at.slab));
 }
 
 // The address of the same place in the shared memory of block `rank` of the cluster.

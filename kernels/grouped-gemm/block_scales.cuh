@@ -2,16 +2,17 @@
 //
 //   row(line)            the first scale of a line
 //   offset(block)        how far from there a block's is. The four from a multiple of 4 are neighbours in four-bit formats
-//   tensor_scale(line)   NVFP4's second level
+//   tensor_scale(line)   NVFP4's second level, in units of TENSOR_UNIT
 #pragma once
 #include "grouped-gemm/expansion.cuh"
+#include "grouped-gemm/problem.cuh"
 
 // The lines of scales that a group has, and the codes along each.
 DEVICE u32 scale_lines(const Problem& problem) { return BLOCKS_ALONG_K ? problem.n : problem.k; }
 DEVICE u32 scale_extent(const Problem& problem) { return BLOCKS_ALONG_K ? problem.k : problem.n; }
 
-// The tensor scale of NVFP4 that a cast wrote.
-DEVICE float scale_of_amax(float amax) { return amax * (1 / (E4M3::LARGEST * E2M1::LARGEST)); }
+// The tensor scale of NVFP4 that a cast wrote is its amax times this.
+constexpr float AMAX_UNIT = 1 / (E4M3::LARGEST * E2M1::LARGEST), TENSOR_UNIT = B::STORED ? 1 : AMAX_UNIT;
 
 template <class Traits> class CheckpointScales {
  public:
@@ -69,7 +70,7 @@ class MicroCastScales {
     return first + u64(line / 128 * 128) * line_stride + 16 * (line % 32) + line % 128 / 32 * 4;
   }
   DEVICE u64 offset(u32 block) const { return swizzled ? u64(block / 4) * 512 + block % 4 : u64(block) * block_stride; }
-  DEVICE float tensor_scale(u32) const { return scale_of_amax(load<float>(amax)); }
+  DEVICE float tensor_scale(u32) const { return load<float>(amax); }
   DEVICE u32 second_matrix() const { return NONE; }
 
  private:
@@ -89,27 +90,38 @@ class TensorScales {
  public:
   TensorScales() = default;
 
-  template <class View> DEVICE TensorScales(const Operand& a, const View& b, const Problem& problem) {
+  // It only starts loads, so it waits for none.
+  template <class View = BlockScales> DEVICE TensorScales(const Params& p, const Problem& problem) {
     if constexpr (IS_NVFP4) {
-      const float rest = Nvfp4Factors::REST * (a.side.amax ? scale_of_amax(a.side.amax[problem.group]) : 1);
+      const View b(p.b, problem);
+      has_amax = p.a.side.amax != nullptr;
+      if (has_amax) amax = load<float>(p.a.side.amax + problem.group);
       split = b.second_matrix();
       first = b.tensor_scale(0), second = b.tensor_scale(max(scale_lines(problem), 1u) - 1);
-      // A matrix of zeros has a scale of zero, which is no unit.
-      const float least = fmaxf(fabsf(first) * 0x1p-60f, 0x1p-126f);
-      if (!BLOCKS_ALONG_K && fabsf(second) < least) second = least;
-      first = BLOCKS_ALONG_K ? first * rest : first / second;
-      second *= rest;
     }
   }
 
   // Whether the sums must be multiplied by `ratio` before the products from `k` on are added.
-  DEVICE bool turns_at(u32 k) const { return IS_NVFP4 && B::STORED && !BLOCKS_ALONG_K && k == split; }
-  DEVICE float ratio() const { return first; }
+  DEVICE bool turns_at(u32 k) const { return TURNS && k == split; }
+  DEVICE float ratio() const { return first / last_unit(); }
 
   // What the finished sums of a line of B are multiplied by.
-  DEVICE float of_line(u32 line) const { return !IS_NVFP4 ? 1 : BLOCKS_ALONG_K && line < split ? first : second; }
+  DEVICE float of_line(u32 line) const {
+    if (!IS_NVFP4) return 1;
+    const float of_b = (TURNS ? last_unit() : line < split ? first : second) * TENSOR_UNIT;
+    return of_b * (Nvfp4Factors::REST * (has_amax ? amax * AMAX_UNIT : 1));
+  }
 
  private:
-  float first, second;
+  static constexpr bool TURNS = IS_NVFP4 && B::STORED && !BLOCKS_ALONG_K;
+
+  // A matrix of zeros has a scale of zero, which is no unit.
+  DEVICE float last_unit() const {
+    const float least = fmaxf(fabsf(first) * 0x1p-60f, 0x1p-126f);
+    return fabsf(second) < least ? least : second;
+  }
+
+  float first, second, amax;
   u32 split;
+  bool has_amax;
 };

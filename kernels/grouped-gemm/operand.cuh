@@ -18,7 +18,7 @@ enum class Pass { Forward, Dgrad, Wgrad };
 // How the groups' matrices are kept.
 enum class Storage {
   Packed,    // as row ranges of one buffer
-  Padded,    // as column ranges of one buffer, which start at multiples of 128
+  Padded,    // as ranges along K of one buffer, which start at multiples of 128
   Stacked,   // all of one shape, a fixed distance apart
   Listed,    // each on its own
   Gathered,  // as if Packed, but each row has an index into the buffer
@@ -83,13 +83,15 @@ struct Operand {
     return index < side.data.rows ? index : NONE;
   }
 
-  // A group's matrix. Only its address and pitch are meant; the problem has its extents.
-  template <Storage STORAGE> DEVICE Matrix matrix(const Problem& problem) const {
+  // A group's matrix. Only its address and pitch are meant; the problem has its extents. Padded storage needs its `Traits`.
+  template <Storage STORAGE, class Traits = A> DEVICE Matrix matrix(const Problem& problem) const {
     if constexpr (STORAGE == Storage::Listed) return listed(problem.group).data;
     if constexpr (STORAGE == Storage::Gathered) return side.data;
     Matrix matrix = side.data;
+    const u64 padded_start = problem.padded_start;
+    const u64 padding = Traits::K_MAJOR ? padded_start * Traits::Type::BITS / 8 : padded_start * matrix.pitch;
     matrix.data += STORAGE == Storage::Packed   ? problem.start * matrix.pitch
-                   : STORAGE == Storage::Padded ? problem.padded_start
+                   : STORAGE == Storage::Padded ? padding
                                                 : problem.group * slab;
     return matrix;
   }

@@ -4,28 +4,32 @@
 // Constants: those of the problem and the epilogue; ALIGNED (rows of both operands start at 16 bytes).
 #include "grouped-gemm/bias.cuh"
 #include "grouped-gemm/portable/epilogue.cuh"
+#include "grouped-gemm/portable/load_codes.cuh"
 #include "grouped-gemm/portable/mainloop.cuh"
 #include "grouped-gemm/portable/readers.cuh"
 #include "grouped-gemm/portable/scheduler.cuh"
 
+constexpr u32 STAGES = ALIGNED ? 3 : 2;
+
 // The policies that the constants choose.
 using PolicyA = OperandPolicy<Either<ALIGNED, AlignedLoader<A>, RealigningLoader<A, 0>>, Reader<A, true>>;
-using PolicyB = OperandPolicy<Either<ALIGNED, AlignedLoader<B>, RealigningLoader<B, WARPS - 4>>, Reader<B, false>>;
-using ChosenMainloop = Mainloop<PolicyA, PolicyB, ALIGNED ? 3 : 2>;
+using PlainB = OperandPolicy<Either<ALIGNED, AlignedLoader<B>, RealigningLoader<B, WARPS - 4>>, Reader<B, false>>;
+using PolicyB = Either<EXPANDS, OperandPolicy<ExpandingLoader<STAGES>, Reader<ExpandedB, false>>, PlainB>;
+using ChosenMainloop = Mainloop<PolicyA, PolicyB, STAGES>;
 
 union SharedStorage {
   ChosenMainloop::Stages stages;
   TileBuffer results;
 };
-static_assert(sizeof(SharedStorage) == SHARED_BYTES);
+static_assert(sizeof(SharedStorage) <= SHARED_BYTES);
 
 DEVICE void compute_tile(const Params& p, SharedStorage& shared, const WorkTile& tile) {
   ChosenMainloop mainloop(p, shared.stages, tile);
   mainloop.start();
-  Accumulators accumulators;
-  UNROLL for (auto& strip : accumulators) {
-    start_from_bias<STRIP_ACCUMULATORS>(p, tile.problem, tile.col + warp_col(), strip);
-  }
+  Accumulators accumulators = {};
+  const u32 col = tile.col + warp_col();
+  if (!IS_NVFP4)
+    UNROLL for (auto& strip : accumulators) start_from_bias<STRIP_ACCUMULATORS>(p, tile.problem, col, strip);
 
   // A few tokens take a single strip, or the tensor cores of small GPUs could not keep up with the weights.
   // Realigning loads are too much code to have more than one mainloop.
@@ -36,6 +40,12 @@ DEVICE void compute_tile(const Params& p, SharedStorage& shared, const WorkTile&
     mainloop.multiply<1>(accumulators);
   } else {
     mainloop.multiply<ROW_STRIPS>(accumulators);
+  }
+  // NVFP4's tensor scales must leave the bias out.
+  UNROLL for (u32 i = 0; IS_NVFP4 && i < STRIP_ACCUMULATORS; ++i) {
+    const float scale = mainloop.tensor_scales.of_line(col + n_line_of(i)),
+                bias = bias_at(p, tile.problem, col + n_line_of(i));
+    UNROLL for (auto& strip : accumulators) strip[i] = strip[i] * scale + bias;
   }
 
   __syncthreads();

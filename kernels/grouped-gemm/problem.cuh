@@ -33,7 +33,9 @@ DEVICE Problem listed_problem(const Params& p, u32 group) {
 DEVICE Problem routed_problem(const Params& p, u32 group, Span tokens) {
   if (PASS == Pass::Forward) return {group, tokens.rows, p.out_features, p.in_features, tokens.start};
   if (PASS == Pass::Dgrad) return {group, tokens.rows, p.in_features, p.out_features, tokens.start};
-  return {group, group < p.groups.count ? p.out_features : 0, p.in_features, tokens.rows, tokens.start};
+  // A Hadamard transform spreads a group's last tokens over their whole block.
+  const u32 depth = CAST_TRANSPOSED ? round_up(tokens.rows, 16) : tokens.rows;
+  return {group, group < p.groups.count ? p.out_features : 0, p.in_features, depth, tokens.start};
 }
 
 // Adding nothing changes nothing, not even the sign of a zero.

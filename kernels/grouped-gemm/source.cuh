@@ -10,7 +10,10 @@ template <class Traits> class Source {
 
   // Lines from `end_line` on are not wanted.
   DEVICE Source(const Params& p, const Operand& operand, const Problem& problem, u32 end_line)
-      : groups(p.groups), operand(operand), start(problem.start), matrix(operand.matrix<Traits::STORAGE>(problem)) {
+      : groups(p.groups),
+        operand(operand),
+        start(problem.start),
+        matrix(operand.matrix<Traits::STORAGE, Traits>(problem)) {
     matrix.rows = Traits::K_MAJOR ? end_line : problem.k;
     matrix.cols = Traits::K_MAJOR ? problem.k : end_line;
   }
@@ -24,11 +27,18 @@ template <class Traits> class Source {
   DEVICE u32 gathered_row(u32 row, u32 index) const { return has_row(row) ? operand.checked(groups, index) : NONE; }
 
   // Rows may be counted from before the first.
-  DEVICE const u8* address(i32 row, u32 col) const { return matrix.data + row * pitch() + u64(col) * ELEMENT_BYTES; }
+  DEVICE const u8* address(i32 row, u32 col) const {
+    return matrix.data + row * pitch() + u64(col) * Traits::Type::BITS / 8;
+  }
   DEVICE u64 pitch() const { return matrix.pitch; }
 
   // How many rows there are from `row` on, in column `col`.
   DEVICE u32 rows_from(u32 row, u32 col) const { return col < matrix.cols && has_row(row) ? matrix.rows - row : 0; }
+
+  // How many elements `row` has from `col` on, up to `most`.
+  DEVICE u32 elements_from(u32 row, u32 col, u32 most) const {
+    return has_row(row) ? left_of(matrix.cols, col, most) : 0;
+  }
 
   // How many bytes a row has from `col` on, up to `most`.
   DEVICE u32 bytes_from(u32 col, u32 most) const {

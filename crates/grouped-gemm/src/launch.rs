@@ -41,9 +41,6 @@ impl BoundGemm<'_> {
     )]
     pub fn launch(mut self, stream: &CudaStream) -> Result<()> {
         let plan = self.plan();
-        if matches!(plan.kernel, Choice::Portable(_)) && self.product.expansion.is_some() {
-            return Err(Error::Unsupported(format!("only the Hopper kernel expands codes: {plan}")));
-        }
         if self.request.quantizes && !plan.can_quantize() {
             return Err(Error::Unsupported(format!(
                 "out is FP8, which needs the Hopper kernel's epilogue: {plan}"

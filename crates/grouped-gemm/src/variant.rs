@@ -5,11 +5,11 @@ use fusewire_core::jit::{Arch, File, Unit};
 use fusewire_core::kernel::{
     Block, Coverage, GroupsRecord, Kernel, Matrix, Program, Side, StoredScalesRecord, TensorMap,
 };
-use fusewire_core::{DType, Device, constants, embed, mirror, variants};
+use fusewire_core::{DType, Device, Direction, constants, embed, mirror, variants};
 
 use crate::codes::CodesRecord;
 use crate::config::{BLOCK_N, BOX, Config, Pass, Problem};
-use crate::expansion::Expansion;
+use crate::expansion::{Expansion, Format};
 use crate::plan::{Choice, Epilogue, Obstacle, Plan, Request};
 use crate::schedule::SLICE_SUMS_BYTES;
 use crate::swiglu::{self, Form, SwigluRecord};
@@ -156,6 +156,7 @@ const HEADERS: &[File] = &[
     embed!("grouped-gemm" / "block_scales.cuh"),
     embed!("grouped-gemm" / "direct_store.cuh"),
     embed!("grouped-gemm" / "expansion.cuh"),
+    embed!("grouped-gemm" / "hopper/code_reader.cuh"),
     embed!("grouped-gemm" / "hopper/code_storage.cuh"),
     embed!("grouped-gemm" / "hopper/consumer.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue.cuh"),
@@ -183,6 +184,7 @@ const HEADERS: &[File] = &[
     embed!("grouped-gemm" / "hopper/tma_view.cuh"),
     embed!("grouped-gemm" / "operand.cuh"),
     embed!("grouped-gemm" / "portable/epilogue.cuh"),
+    embed!("grouped-gemm" / "portable/load_codes.cuh"),
     embed!("grouped-gemm" / "portable/loaders.cuh"),
     embed!("grouped-gemm" / "portable/mainloop.cuh"),
     embed!("grouped-gemm" / "portable/promotion.cuh"),
@@ -410,6 +412,30 @@ fn quantizing(products: &[Product]) -> Vec<Hopper> {
     all
 }
 
+/// A product for each way to read codes and their scales, with the tokens of a group. Formats are independent of all other
+/// options, so they are not combined with them.
+fn expanding(products: &[Product]) -> Vec<(Product, usize)> {
+    use DType::{BF16, E2M1, E4M3, E8M0, F32};
+    use Direction::{Columnwise, Rowwise};
+    use Format::{Fp8, Mxfp4, Mxfp8, Nvfp4};
+
+    let ways = [
+        (Pass::Forward, Mxfp4, Rowwise, Some(E8M0), 1024),
+        (Pass::Forward, Nvfp4, Rowwise, Some(E4M3), 1),
+        (Pass::Dgrad, Nvfp4, Rowwise, Some(E4M3), 1),
+        (Pass::Dgrad, Fp8, Rowwise, Some(F32), 1),
+        (Pass::Wgrad, Mxfp8, Columnwise, None, 1024),
+        (Pass::Wgrad, Nvfp4, Columnwise, None, 1024),
+    ];
+    let product = |(pass, format, direction, b_scales, tokens)| {
+        let plain = products.iter().find(|p| p.pass == pass && p.is_fp8() && p.is_default())?;
+        let expansion = Some(Expansion { format, pass, along_rows: pass == Pass::Forward, direction });
+        let dtypes = [BF16, if matches!(format, Mxfp4 | Nvfp4) { E2M1 } else { E4M3 }, BF16];
+        Some((Product { dtypes, b_line_scales: false, b_scales, expansion, ..*plain }, tokens))
+    };
+    ways.into_iter().filter_map(product).collect()
+}
+
 /// A problem that is split along K.
 fn one_deep_tile(pass: Pass, dtype: DType) -> Problem {
     let extent = |of_k: Pass| if pass == of_k { 1 << 16 } else { 128 };
@@ -419,7 +445,7 @@ fn one_deep_tile(pass: Pass, dtype: DType) -> Problem {
 /// The variants of this crate's kernels that `arch` can have.
 pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
     let products = products();
-    let portable = variants!(Portable { product: &products, aligned: &[false, true] });
+    let mut portable = variants!(Portable { product: &products, aligned: &[false, true] });
     let mut hopper = Vec::new();
     for &product in &products {
         let Product { pass, dtypes, storages, b_line_scales, gelu, accumulate, .. } = product;
@@ -446,6 +472,12 @@ pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
     let others = of_other_experts(&products).into_iter();
     hopper.splice(..0, others.filter_map(|product| Hopper::of(product, &fused, &Device::H100)));
     hopper.splice(..0, quantizing(&products));
+    for (product, tokens) in expanding(&products) {
+        let problem = Problem::new(product.pass, DType::BF16, 128, 128 * tokens, 4096, 4096);
+        let request = Request { expansion: product.expansion, ..Request::plain(problem, Device::H100) };
+        hopper.splice(..0, Hopper::of(product, &request.plan(), &Device::H100));
+        portable.insert(0, Portable { product, aligned: true });
+    }
     match arch {
         Arch::HOPPER => {
             [swiglu::catalogue(coverage), coverage.select(portable), coverage.select(hopper)].concat()

@@ -114,6 +114,9 @@ const IN_FP8: &[Uses] = &[
     (Dx, None, UpDgrad, &[UpDgrad]),
 ];
 
+/// A product that expands its weights has no issue slots left to gather. These copies lie where `Y` and `Dx` will.
+const WEIGHTS_ONLY: &[Uses] = &[(X, None, DispatchX, &[Up]), (Dy, None, DispatchDy, &[DownDgrad, DownWgrad])];
+
 /// MXFP8 and NVFP4 have these too.
 const MICROSCALED: &[Uses] = &[(Wide, None, DispatchX, &[Down]), (WideAgain, None, DispatchDy, &[UpDgrad])];
 
@@ -147,15 +150,17 @@ impl Extents {
 
     /// Its tensors. Each pass has those of its own quantization.
     fn table(&self) -> impl Iterator<Item = &'static Uses> {
-        let [forward, backward] =
-            self.quantizations.map(|own| if own.casts_tokens() { IN_FP8 } else { IN_16_BITS });
+        let [forward, backward] = self.quantizations.map(|own| {
+            let [common, extra] = match own {
+                Quantization::None => [IN_16_BITS, &[]],
+                Quantization::WeightsOnly => [IN_16_BITS, WEIGHTS_ONLY],
+                Quantization::Fp8 => [IN_FP8, &[]],
+                Quantization::Mxfp8 | Quantization::Nvfp4 => [IN_FP8, MICROSCALED],
+            };
+            common.iter().chain(extra)
+        });
         let is_forward = |uses: &&Uses| uses.2 < DispatchDy;
-        let extra = if self.quantizations[0].is_microscaled() { MICROSCALED } else { &[] };
-        forward
-            .iter()
-            .filter(is_forward)
-            .chain(backward.iter().filter(move |uses| !is_forward(uses)))
-            .chain(extra)
+        forward.filter(is_forward).chain(backward.filter(move |uses| !is_forward(uses)))
     }
 
     pub fn shape(&self, activation: Activation) -> Shape {
@@ -335,8 +340,14 @@ mod tests {
     type Kind = (Quantization, bool);
     const BF16: Kind = (Quantization::None, false);
     const FP8: Kind = (Quantization::Fp8, false);
-    const KINDS: &[Kind] =
-        &[BF16, FP8, (Quantization::Fp8, true), (Quantization::Mxfp8, false), (Quantization::Nvfp4, false)];
+    const KINDS: &[Kind] = &[
+        BF16,
+        FP8,
+        (Quantization::Fp8, true),
+        (Quantization::WeightsOnly, true),
+        (Quantization::Mxfp8, false),
+        (Quantization::Nvfp4, false),
+    ];
 
     fn sizes([rows, experts, hidden, inner]: [usize; 4], (quantization, stored): Kind) -> Sizes {
         let config =

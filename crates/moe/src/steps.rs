@@ -8,7 +8,7 @@ use fusewire_grouped_gemm::{GroupedGemm, Operand, Swiglu};
 use crate::buffers::Buffers;
 use crate::memory::Activation::{self, *};
 use crate::quantization::{Rounding, cast_rows};
-use crate::{Combine, Experts, Routing, dispatch, dispatch_codes};
+use crate::{Combine, Experts, Quantization, Routing, dispatch, dispatch_codes};
 
 /// All that a step of either pass works with.
 pub(crate) struct Steps<'s> {
@@ -67,6 +67,10 @@ impl Steps<'_> {
         directions: &[Direction],
     ) -> Result<Operand<'t>> {
         let Self { stream, routing, buffers, .. } = self;
+        if buffers.quantization() == Quantization::WeightsOnly && directions.contains(&Rowwise) {
+            dispatch(stream, tokens, routing, buffers.write(activation)?)?;
+            return buffers.operand(activation, directions);
+        }
         if !buffers.quantization().casts_tokens() {
             return Ok(Operand::gather(tokens, routing.row_tokens()));
         }

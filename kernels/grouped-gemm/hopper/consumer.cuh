@@ -29,6 +29,7 @@ template <class Mainloop, class Epilogue> DEVICE void consume(const Params& p, S
   TileQueue queue(shared);
   Mainloop mainloop(shared, consumer);
   Epilogue epilogue(shared, consumer);
+  if constexpr (EXPANDS) mainloop.prefetch(p, queue.peek().unpack());
   for (;;) {
     // The tile is unpacked again for the store, so that it takes one register meanwhile.
     const PackedTile packed = queue.pop();
@@ -41,7 +42,7 @@ template <class Mainloop, class Epilogue> DEVICE void consume(const Params& p, S
       epilogue.take(accumulators);
     };
     epilogue.begin(p, tile);
-    if constexpr (EXPANDS) mainloop.begin(p, tile);
+    if constexpr (EXPANDS) mainloop.begin(tile);
     if (k_blocks_of(tile) == 0) {
       float accumulators[BLOCK_M / 2];
       start_accumulators(p, tile, consumer, accumulators);
@@ -54,6 +55,7 @@ template <class Mainloop, class Epilogue> DEVICE void consume(const Params& p, S
         finish(accumulators);
       });
     }
+    if constexpr (EXPANDS) mainloop.prefetch(p, queue.peek().unpack());
     epilogue.store(p, packed.unpack());
     // Without this, ptxas may take the loop for divergent, and keep wgmma's descriptors out of the uniform registers.
     if (EXPANDS) __syncwarp();

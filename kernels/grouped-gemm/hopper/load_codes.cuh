@@ -20,21 +20,30 @@ class CodeLoader {
   DEVICE void load_ahead(CodeStorage& codes, PipelineState<CODE_STAGES>& state, u32 i) const {
     if (i % CODE_K_BLOCKS != 0) return;
     const u32 k = k_at(tile, i);
-    prefetch_scales(k);
+    if (i == 0) prefetch_scales(0);
+    prefetch_scales(k + CODE_K);
     codes.pipeline.producer_acquire(state);
     if (elect_one()) {
       Barrier& full = codes.pipeline.full[state.index];
       full.arrive_expecting(sizeof(CodeStage));
       UNROLL for (u32 box = 0; box < 2; ++box) {
-        Coord at = B::K_MAJOR ? view.at(column_of(tile, box * BOX_ROWS), k) : view.at(tile.col, k + box * BOX_ROWS);
-        if (B::Type::BITS == 4) at.col /= 2;
-        tma_load<1>(codes.stages[state.index].boxes[box], view.map, at, full, hint);
+        tma_load<1>(codes.stages[state.index].boxes[box], view.map, box_at(box, k), full, hint);
+        if (PREFETCHES && k + CODE_K < tile.problem.k) tma_prefetch(view.map, box_at(box, k + CODE_K));
       }
     }
     state.advance();
   }
 
  private:
+  // Two stages cannot hide the latency of memory, and the highest tiles have no room for a third.
+  static constexpr bool PREFETCHES = CODE_STAGES == 2;
+
+  DEVICE Coord box_at(u32 box, u32 k) const {
+    Coord at = B::K_MAJOR ? view.at(column_of(tile, box * BOX_ROWS), k) : view.at(tile.col, k + box * BOX_ROWS);
+    if (B::Type::BITS == 4) at.col /= 2;
+    return at;
+  }
+
   // The consumers fetch their own scales, too shortly before they need them to wait for memory.
   DEVICE void prefetch_scales(u32 k) const {
     const Problem& problem = tile.problem;

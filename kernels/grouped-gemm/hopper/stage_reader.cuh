@@ -6,9 +6,13 @@ class StageReader {
  public:
   DEVICE explicit StageReader(SharedStorage& shared) : shared(shared), a(shared.stages[0].a), b(shared.stages[0].b) {}
 
+  DEVICE void wait() { shared.stage_pipeline.consumer_wait(state), fence(); }
+
+  // If so, `fence` is all that is left of `wait`.
+  DEVICE bool is_full() { return shared.stage_pipeline.full[state.index].has_ended(state.phase); }
+
   // Gathered rows arrive as ordinary writes, which wgmma does not see without a fence.
-  DEVICE void wait() {
-    shared.stage_pipeline.consumer_wait(state);
+  DEVICE void fence() const {
     if (GATHERS && !RELAYS) fence_async_shared();
   }
 

@@ -32,9 +32,13 @@ class TileQueue {
     state.advance();
   }
 
-  DEVICE PackedTile pop() {
+  DEVICE PackedTile peek() {
     shared.tile_pipeline.consumer_wait(state);
-    const PackedTile tile(shared.tiles[state.index]);
+    return PackedTile(shared.tiles[state.index]);
+  }
+
+  DEVICE PackedTile pop() {
+    const PackedTile tile = peek();
     arrive_as_warp(shared.tile_pipeline.empty[state.index]);
     state.advance();
     return tile;

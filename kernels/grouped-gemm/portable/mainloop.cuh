@@ -1,6 +1,7 @@
 // The mainloop. While a step is multiplied, the next one's fragments are read and later k-blocks are copied. The block
 // syncs once for each k-block, before its last step, whose fragments are in registers by then.
 #pragma once
+#include "grouped-gemm/block_scales.cuh"
 #include "grouped-gemm/portable/promotion.cuh"
 
 // The policies of one operand: see `loaders.cuh` and `readers.cuh`.
@@ -25,7 +26,8 @@ template <class PolicyA, class PolicyB, u32 DEPTH> class Mainloop {
   using Stages = Stage[DEPTH];
 
   DEVICE Mainloop(const Params& p, Stages& stages, const WorkTile& tile)
-      : stages(stages),
+      : tensor_scales(p, tile.problem),
+        stages(stages),
         k_blocks(ceil_div(tile.problem.k, BLOCK_K)),
         load_a(p, p.a, tile.problem, tile.row, tile.problem.m),
         load_b(p, p.b, tile.problem, tile.col, tile.problem.n),
@@ -48,6 +50,7 @@ template <class PolicyA, class PolicyB, u32 DEPTH> class Mainloop {
     Step step = read<STRIPS>(*current, 0);
     NO_UNROLL for (u32 k_block = 0; k_block < k_blocks; ++k_block) {
       Accumulators partial = {};
+      if (tensor_scales.turns_at(k_block * BLOCK_K)) change_unit(accumulators);
       if (PROMOTES && STRIPS > 0) promotion.fetch(k_block);
       UNROLL for (u32 index = 0; index < STEPS; ++index) {
         if (index == STEPS - 1) {
@@ -67,6 +70,8 @@ template <class PolicyA, class PolicyB, u32 DEPTH> class Mainloop {
     await_copies<0>();
   }
 
+  const TensorScales tensor_scales;
+
  private:
   // Copies are spread over two steps, unless they are wanted within the same k-block.
   static constexpr u32 STEP_OF_B = DEPTH > 2;
@@ -75,6 +80,10 @@ template <class PolicyA, class PolicyB, u32 DEPTH> class Mainloop {
     typename ReaderA::Raw a[ROW_STRIPS];
     typename ReaderB::Raw b[COL_STRIPS];
   };
+
+  DEVICE void change_unit(Accumulators& accumulators) const {
+    UNROLL for (auto& strip : accumulators) UNROLL for (float& sum : strip) sum *= tensor_scales.ratio();
+  }
 
   DEVICE void await(Stage& stage) {
     await_copies<DEPTH - 2>();

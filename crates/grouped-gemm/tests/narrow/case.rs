@@ -211,8 +211,10 @@ impl Case {
         let direction = if pass == Pass::Wgrad { Direction::Columnwise } else { Direction::Rowwise };
         let len = a.cast.first().map_or(0, |a| workspace_len(a.view().layout(), direction));
         let mut workspace = Guarded::bytes(&stream, len);
-        let stored = List::new(&stream, b.stored.iter().map(GuardedStored::view)).unwrap();
-        let cast = List::new(&stream, b.cast.iter().map(GuardedQuantized::view)).unwrap();
+        let stored =
+            List::new(&stream, b.stored.iter().filter(|_| self.listed).map(GuardedStored::view)).unwrap();
+        let cast =
+            List::new(&stream, b.cast.iter().filter(|_| self.listed).map(GuardedQuantized::view)).unwrap();
         let first: Operand<'_> = match &a.plain {
             Some(x) if self.gathered => Operand::gather(x.view(), &indices),
             Some(x) => x.view().into(),
@@ -221,8 +223,8 @@ impl Case {
         let second: Operand<'_> = match (self.listed, b.stored.is_empty()) {
             (true, false) => (&stored).into(),
             (true, true) => (&cast).into(),
-            (false, false) => stored.items()[0].into(),
-            (false, true) => cast.items()[0].into(),
+            (false, false) => b.stored[0].view().into(),
+            (false, true) => b.cast[0].view().into(),
         };
         let gemm = || {
             let gemm = match pass {

@@ -138,3 +138,69 @@ fn all_passes_in_nvfp4() {
 fn all_passes_in_mxfp8() {
     [Scaling::Mxfp8, Scaling::Mxfp8Swizzled].into_iter().for_each(all_passes);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn rows_at_any_byte_take_the_portable_kernel() {
+    for (pass, weights, n, k) in [(Pass::Forward, NVFP4, 150, 333), (Pass::Dgrad, MXFP4, 77, 200)] {
+        let case = Case::new(pass, [BF16, weights], LOW, n, k);
+        Case { placement: Placement::Shifted, bias: true, ..case }.check();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_scale_of_nan_spoils_only_what_its_block_feeds() {
+    let (stream, (rows, n, k), (row, block)) = (gpu(), (20, 192, 320), (70, 3));
+    let clean =
+        quantize_stored(&normal(Shape::new(DType::BF16, n, k), 1), WeightFormat::Mxfp4, 1, DType::E8M0);
+    let mut scales = clean.scales().clone();
+    scales.set(row, block, f32::NAN);
+    let weights = [clean.clone(), StoredWeights::mxfp4(clean.codes().clone(), scales).unwrap()];
+    let groups = Groups::from_sizes(&stream, &[rows]).unwrap();
+
+    for (pass, depth, width, fed) in
+        [(Pass::Forward, k, n, row..row + 1), (Pass::Dgrad, n, k, 32 * block..32 * block + 32)]
+    {
+        let x = Guarded::new(&stream, &normal(Shape::new(DType::BF16, rows, depth), 2), Placement::Dense);
+        let [clean, spoiled] = weights.each_ref().map(|weights| {
+            let weights = GuardedStored::new(&stream, weights, Placement::Dense);
+            let mut out = Guarded::poisoned(&stream, Shape::new(DType::BF16, rows, width), Placement::Dense);
+            let gemm = if pass == Pass::Forward { GroupedGemm::forward } else { GroupedGemm::dgrad };
+            gemm(x.view(), weights.view()).groups(&groups).run(&stream, out.view_mut()).unwrap();
+            out.download()
+        });
+        let wanted = HostTensor::from_fn(clean.shape(), |row, col| {
+            if fed.contains(&col) { f32::NAN } else { clean.get(row, col) }
+        });
+        assert!(clean.values().all(f32::is_finite));
+        compare::same(&spoiled, &wanted).in_case(format!("{pass:?}"));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn what_cannot_be_expanded_is_refused_by_name() {
+    let stream = gpu();
+    let zeros = |dtype, rows, cols| DeviceTensor::zeros(&stream, Shape::new(dtype, rows, cols)).unwrap();
+    let (groups, dy, mut dx) =
+        (Groups::from_sizes(&stream, &[8]).unwrap(), zeros(DType::BF16, 8, 96), zeros(DType::BF16, 8, 64));
+    let halves =
+        StoredWeights::nvfp4(zeros(DType::E2M1, 96, 64), zeros(DType::E4M3, 96, 4), zeros(DType::F32, 2, 1))
+            .unwrap();
+    let cast = |dtype, scaling, rows, cols, grouping| {
+        let layout = Layout::grouped(Shape::new(dtype, rows, cols), scaling, grouping).unwrap();
+        Quantized::zeros(&stream, layout, Direction::BOTH).unwrap()
+    };
+    let dy_codes = cast(DType::E2M1, Scaling::Nvfp4, 8, 96, Grouping::Routed(1));
+    let nvfp4 = cast(DType::E2M1, Scaling::Nvfp4, 96, 64, Grouping::Stacked(1));
+    let mxfp8 = cast(DType::E4M3, Scaling::Mxfp8, 96, 64, Grouping::Stacked(1));
+    for (dgrad, argument, rule) in [
+        (GroupedGemm::dgrad(dy.view(), halves.view()), "weights", Rule::Shape),
+        (GroupedGemm::dgrad(dy_codes.view(), halves.view()), "weights", Rule::Value),
+        (GroupedGemm::dgrad(dy_codes.view(), mxfp8.view()), "weights", Rule::DType),
+        (GroupedGemm::dgrad(dy_codes.view(), nvfp4.view()), "workspace", Rule::Value),
+    ] {
+        compare::assert_refused(dgrad.groups(&groups).run(&stream, dx.view_mut()), argument, rule);
+    }
+}

@@ -79,7 +79,7 @@ mod gpu {
         let problem = problem();
         let results = on_gpu(&problem, quantization, Options { rht, ..Options::TRAINED });
         let wanted = on_cpu(&problem, quantization, rht).each_ref().map(widened);
-        judge(&results, &wanted, bound / 5.0, &format!("{quantization:?}, {rht:?}"));
+        judge(&results, &wanted, bound / 10.0, &format!("{quantization:?}, {rht:?}"));
     }
 
     #[test]
