@@ -1,4 +1,6 @@
 // The loader of an expanded B. It puts nothing into the stages of A, and fills those of the codes ahead of them.
+//
+// Rows of codes seldom start on a line of L2, so the next box needs the rest of each: none may be evicted early.
 #pragma once
 #include "grouped-gemm/block_scales.cuh"
 #include "grouped-gemm/hopper/code_storage.cuh"
@@ -7,11 +9,7 @@
 class CodeLoader {
  public:
   // An MN-major box of four-bit codes also has those of the next tile.
-  DEVICE CodeLoader(const Params& p, const WorkTile& tile)
-      : p(p),
-        tile(tile),
-        view(p.b, p.b_map, tile.problem),
-        hint(tile.rows == tile.problem.m && B::K_MAJOR ? CacheHint::EvictFirst : CacheHint::EvictNormal) {}
+  DEVICE CodeLoader(const Params& p, const WorkTile& tile) : p(p), tile(tile), view(p.b, p.b_map, tile.problem) {}
 
   DEVICE u32 bytes() const { return 0; }
   DEVICE void load(Stage&, u32, Barrier&) const {}
@@ -27,7 +25,7 @@ class CodeLoader {
       Barrier& full = codes.pipeline.full[state.index];
       full.arrive_expecting(sizeof(CodeStage));
       UNROLL for (u32 box = 0; box < 2; ++box) {
-        tma_load<1>(codes.stages[state.index].boxes[box], view.map, box_at(box, k), full, hint);
+        tma_load<1>(codes.stages[state.index].boxes[box], view.map, box_at(box, k), full);
         if (PREFETCHES && k + CODE_K < tile.problem.k) tma_prefetch(view.map, box_at(box, k + CODE_K));
       }
     }
@@ -59,5 +57,4 @@ class CodeLoader {
   const Params& p;
   const WorkTile& tile;
   const TmaView<B::STORAGE, B::K_MAJOR> view;
-  const CacheHint hint;
 };
