@@ -1,6 +1,7 @@
 //! The outputs of other libraries, as the scripts in `crates/bench/peers` wrote them.
 
 use std::borrow::Cow;
+use std::path::Path;
 
 use fusewire_core::{DType, HostTensor, Shape};
 use safetensors::{Dtype, SafeTensors};
@@ -40,6 +41,11 @@ impl Fixture {
         Self(include_bytes!("../fixtures/pytorch-autograd-forms.safetensors")[..].into())
     }
 
+    /// Any safetensors file.
+    pub fn open(path: &Path) -> std::io::Result<Self> {
+        Ok(Self(std::fs::read(path)?.into()))
+    }
+
     /// Whether it has a tensor of that name.
     pub fn has(&self, name: &str) -> bool {
         SafeTensors::deserialize(&self.0).unwrap().tensor(name).is_ok()
@@ -71,7 +77,8 @@ impl Fixture {
         u16::from_str_radix(self.fact("sign_mask").trim_start_matches("0x"), 16).unwrap()
     }
 
-    fn fact(&self, name: &str) -> String {
+    /// An entry of its metadata.
+    pub fn fact(&self, name: &str) -> String {
         let (_, header) = SafeTensors::read_metadata(&self.0).unwrap();
         header.metadata().as_ref().unwrap()[name].clone()
     }
