@@ -19,11 +19,11 @@ DEVICE float fast_reciprocal(float x) {
 }
 
 // x * sigmoid(u), given -u / ln 2 and the slope of u. Both approximations are good to a few last places;
-// tanh.approx has only 11 bits. 1 - sigmoid is taken as e * sigmoid, which does not cancel, and the
-// cap keeps e finite there while the sigmoid still flushes to zero.
+// tanh.approx has only 11 bits. 1 - sigmoid is taken as e * sigmoid, which does not cancel. Where e
+// is infinite that is NaN, which saturates to zero.
 DEVICE Activated times_sigmoid(float x, float exponent, float du) {
-  const float e = fast_exp2(fminf(exponent, 127.0f)), sigmoid = fast_reciprocal(1 + e), value = x * sigmoid;
-  return {value, fmaf(value * du, e * sigmoid, sigmoid)};
+  const float e = fast_exp2(exponent), sigmoid = fast_reciprocal(1 + e), value = x * sigmoid;
+  return {value, fmaf(value * du, __saturatef(e * sigmoid), sigmoid)};
 }
 
 DEVICE Activated swish(float x, float alpha) { return times_sigmoid(x, x * (-LOG2_E * alpha), alpha); }

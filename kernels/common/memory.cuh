@@ -18,6 +18,22 @@ template <class W> DEVICE void store(void* address, W word) {
   *static_cast<W*>(address) = word;
 }
 
+// Stores under a predicate. The compiler would branch around a plain one and all that leads up to it, and could then not
+// interleave that work with its neighbours'.
+DEVICE void store_if(bool is_wanted, void* address, u32 word) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }" ::"r"(u32(is_wanted)), "l"(address),
+               "r"(word));
+}
+DEVICE void store_if(bool is_wanted, void* address, uint2 word) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2, %3}; }" ::"r"(u32(is_wanted)),
+               "l"(address), "r"(word.x), "r"(word.y));
+}
+DEVICE void store_if(bool is_wanted, void* address, uint4 word) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(u32(is_wanted)),
+      "l"(address), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w));
+}
+
 // `index * bytes` further on, in one multiply-add that the compiler does not take apart.
 template <class T> DEVICE const T* advanced(const T* first, u32 index, u32 bytes) {
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(index), "r"(bytes));

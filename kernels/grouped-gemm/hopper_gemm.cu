@@ -41,7 +41,8 @@ using TileEpilogue = Either<EPILOGUE == Epilogue::DirectStore, DirectStoreEpilog
 using ChosenEpilogue = Either<SPLITS_K, SplitKEpilogue<TileEpilogue>, TileEpilogue>;
 
 // The warpgroups share the registers that the block starts with. Warps 2 and 3 need more where they gather.
-constexpr u32 PRODUCER_REGISTERS = GATHERS ? 56 : 40, REALIGNING_REGISTERS = PROMOTES ? 56 : 72;
+constexpr u32 PRODUCER_REGISTERS = !GATHERS ? 40 : A::GATHERED && GatherShare::MOST > 2 ? 72 : 56;
+constexpr u32 REALIGNING_REGISTERS = PROMOTES ? 56 : 72;
 constexpr u32 CONSUMER_REGISTERS = ((REALIGNS ? 4 * 128 - REALIGNING_REGISTERS : 3 * 168) - PRODUCER_REGISTERS) / 2;
 
 DEVICE void produce(const Params& p, SharedStorage& shared, u32 warp) {

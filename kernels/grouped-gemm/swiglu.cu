@@ -30,7 +30,7 @@ DEVICE void take_units(const Swiglu& s, u32 row, u32 unit, float scale) {
       store_line<TYPE, ALIGNED>(out, Units::column(units, unit, i), grads.product.lines[i], Units::length(count, i));
     }
     if (s.units_again.data) store_line<TYPE, ALIGNED>(s.units_again.row(row), unit, grads.units, count);
-    if (count) store_scale_grad(s, row, unit, grads.scale);
+    store_scale_grad(s, row, unit, grads.scale, count > 0 && lane_id() % SWIGLU_LANES == 0);
   } else {
     store_line<TYPE, ALIGNED>(out, unit, Units::forward(inputs, scale, s.clamp), count);
   }

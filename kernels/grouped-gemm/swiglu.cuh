@@ -5,6 +5,7 @@
 //   product dunit    ->   (da, db), and the scale's gradient over each 64 units
 #pragma once
 #include "common/activations.cuh"
+#include "common/memory.cuh"
 #include "common/scales.cuh"
 
 struct Swiglu {
@@ -104,7 +105,8 @@ template <class T, class F, GateUp ORDER> class SwigluUnits {
   }
 };
 
-DEVICE void store_scale_grad(const Swiglu& s, u32 row, u32 unit, float value) {
-  if (s.scale_grads.data && unit % (8 * SWIGLU_LANES) == 0)
-    store_element<F32>(s.scale_grads.row(row), unit / (8 * SWIGLU_LANES), value);
+// All the lanes that share one have its value, and one of them stores it.
+DEVICE void store_scale_grad(const Swiglu& s, u32 row, u32 unit, float value, bool is_own) {
+  store_if(is_own && s.scale_grads.data, s.scale_grads.row(row) + unit / (8 * SWIGLU_LANES) * sizeof(float),
+           as_bits(value));
 }

@@ -16,7 +16,7 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-constexpr u32 WARPS = THREADS / WARP, IN_FLIGHT = 16;
+constexpr u32 WARPS = THREADS / WARP, IN_FLIGHT = 16, ROWS_IN_FLIGHT = 4;
 static_assert(WARPS == WARP);
 
 // Calls `visit(pair, key)` in all lanes, for this warp's share of the pairs in order. The key is the block that
@@ -55,13 +55,20 @@ template <class Id> DEVICE void sort(const Params& p) {
     next += __popc(owners);
   });
   __syncthreads();
-  for (u32 row = start + threadIdx.x; row < end; row += THREADS) {
-    const u32 pair = min(p.row_tokens[row], p.gates.pairs() - 1);
-    const bool routed = expert < p.experts;
-    if (!routed && static_cast<const Id*>(p.ids)[pair] != Id(-1)) *p.fault = 1;
-    p.rows[pair] = routed ? row : NONE;
-    p.row_tokens[row] = routed ? p.gates.token_of(pair) : NONE;
-    p.row_gates[row] = routed ? p.gates.load(pair) : 0;
+  const bool routed = expert < p.experts;
+  for (u32 first = start + threadIdx.x; first < end; first += ROWS_IN_FLIGHT * THREADS) {
+    u32 pairs[ROWS_IN_FLIGHT];
+    float gates[ROWS_IN_FLIGHT];
+    UNROLL for (u32 i = 0; i < ROWS_IN_FLIGHT; ++i) {
+      pairs[i] = min(p.row_tokens[min(first + i * THREADS, end - 1)], p.gates.pairs() - 1);
+    }
+    UNROLL for (u32 i = 0; i < ROWS_IN_FLIGHT; ++i) gates[i] = routed ? p.gates.load(pairs[i]) : 0;
+    UNROLL for (u32 i = 0, row = first; i < ROWS_IN_FLIGHT && row < end; ++i, row += THREADS) {
+      if (!routed && static_cast<const Id*>(p.ids)[pairs[i]] != Id(-1)) *p.fault = 1;
+      p.rows[pairs[i]] = routed ? row : NONE;
+      p.row_tokens[row] = routed ? p.gates.token_of(pairs[i]) : NONE;
+      p.row_gates[row] = gates[i];
+    }
   }
 }
 

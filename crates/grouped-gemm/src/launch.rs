@@ -9,6 +9,7 @@ use fusewire_core::{Error, Result, Shape, Shaped};
 
 use crate::bind::BoundGemm;
 use crate::config::Pass;
+use crate::operand::{Bound, Role};
 use crate::plan::{Choice, Epilogue, Obstacle, Plan, Request};
 use crate::schedule;
 use crate::swiglu::SwigluPass;
@@ -24,7 +25,7 @@ impl BoundGemm<'_> {
             .zip(self.request.plan().config())
             .map(|(it, config)| it.a_box_rows(config));
         let (plan, maps) = plan_with_descriptors(self.request, |index| {
-            let (name, operand) = self.operands[index];
+            let (name, operand) = self.described(index);
             let box_rows = a_box_rows.filter(|_| index == 0).unwrap_or(TensorMap::BOX_ROWS);
             operand.map(self.product.dtypes[index], groups, wgrad && index < 2, box_rows).map_err(|_| name)
         });
@@ -32,6 +33,16 @@ impl BoundGemm<'_> {
         self.params.raster_swizzle = plan.config().map_or(0, |config| config.band as u32);
         self.params.takes_turns = schedule::takes_turns(&self.request.problem).into();
         plan
+    }
+
+    /// The operand behind a TMA descriptor. An epilogue that differentiates an activation stores without one, and loads
+    /// `saved` through the output's.
+    fn described(&self, index: usize) -> (&'static str, Bound) {
+        let is_backward = index == 2 && self.product.pass == Pass::Dgrad && self.request.swiglu.is_some();
+        if is_backward && !self.request.plan().separate_swiglu {
+            return ("saved", Bound::buffer(self.params.swiglu.saved, Role::Tokens));
+        }
+        self.operands[index]
     }
 
     /// `stream` is the one that it was bound on.

@@ -294,7 +294,7 @@ impl Form {
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct SwigluRecord {
-    saved: Matrix,
+    pub saved: Matrix,
     out: Matrix,
     units_again: Matrix,
     scale_grads: Matrix,

@@ -167,6 +167,7 @@ const HEADERS: &[File] = &[
     embed!("grouped-gemm" / "hopper/load_codes.cuh"),
     embed!("grouped-gemm" / "hopper/load_gather.cuh"),
     embed!("grouped-gemm" / "hopper/load_pair.cuh"),
+    embed!("grouped-gemm" / "hopper/load_saved.cuh"),
     embed!("grouped-gemm" / "hopper/load_scales.cuh"),
     embed!("grouped-gemm" / "hopper/load_tma.cuh"),
     embed!("grouped-gemm" / "hopper/load_unaligned.cuh"),

@@ -56,7 +56,11 @@ template <class Mainloop, class Epilogue> DEVICE void consume(const Params& p, S
       });
     }
     if constexpr (EXPANDS) mainloop.prefetch(p, queue.peek().unpack());
-    epilogue.store(p, packed.unpack());
+    if constexpr (READS_SAVED) {
+      epilogue.store(p, packed.unpack(), mainloop.stages);
+    } else {
+      epilogue.store(p, packed.unpack());
+    }
     // Without this, ptxas may take the loop for divergent, and keep wgmma's descriptors out of the uniform registers.
     if (EXPANDS) __syncwarp();
   }

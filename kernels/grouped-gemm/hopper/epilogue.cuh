@@ -3,7 +3,8 @@
 //   prefetch(p, tile)     static; runs in the TMA warp after the tile's last load, a few k-blocks ahead of the consumers
 //   begin(p, tile)        before the mainloop, to start loads that the mainloop then hides
 //   take(accumulators)    after it. Every tile height has its own mainloop and accumulators, and a copy of this
-//   store(p, tile)        exists once, and does the rest. It takes the subtiles in the order of `subtile_of`
+//   store(p, tile)        exists once, and does the rest. It takes the subtiles in the order of `subtile_of`.
+//                         One that READS_SAVED also gets the consumer's `StageReader`
 //
 // A step that works on single elements of any output goes into `DirectStoreBuffer::store`. A fast one derives from
 // `TmaStoreEpilogue`: `stage` gives it a subtile as rounded rows in shared memory, to read back or to `store_subtile`.
@@ -12,8 +13,6 @@
 #include "common/dispatch.cuh"
 #include "grouped-gemm/hopper/shared_storage.cuh"
 #include "grouped-gemm/hopper/tma_view.cuh"
-
-using Half = Either<is_same<OUT_TYPE, F16>, F16, BF16>;
 
 // For 16-bit results that overwrite. They are put into boxes, which TMA stores while the next tile is under way.
 class TmaStoreEpilogue {
@@ -79,9 +78,9 @@ class TmaStoreEpilogue {
 
   SharedStorage& shared;
   const u32 consumer;
+  u32 staged = 0;
 
  private:
-  u32 staged = 0;
   u32 pairs[BLOCK_M / 4];
 };
 

@@ -5,19 +5,20 @@
 // they round into their four boxes and read back in any order.
 #pragma once
 #include "common/line_io.cuh"
-#include "common/scaling.cuh"
 #include "common/tile_reduce.cuh"
 #include "grouped-gemm/hopper/epilogue_swiglu.cuh"
 
 constexpr Scaling LINE_BLOCKS = Scaling::Block1x128;
-constexpr u32 BAND = Scheme<LINE_BLOCKS>::LENGTH, CONSUMER_THREADS = CONSUMERS * WARPGROUP;
-
-// An overflow must reach the results, where a training loop looks for it.
-DEVICE float block_scale(float amax) { return ScaleRule{0, true, true}.scale<E4M3>(amax, BF16::LARGEST); }
+constexpr u32 BAND = Scheme<LINE_BLOCKS>::LENGTH;
 
 // Two BF16 magnitudes in a word, with junk for signs. NaN counts only where there is nothing else.
 struct AmaxPair {
   u32 word;
+
+  // Of the even and of the odd elements of a line.
+  static DEVICE AmaxPair of_words(const Line<Half>& line) {
+    return AmaxPair{line.words[0]}.with({line.words[1]}).with({line.words[2]}).with({line.words[3]});
+  }
 
   // Of two lines.
   static DEVICE AmaxPair of(const Line<Half>& first, const Line<Half>& second) {
@@ -27,37 +28,27 @@ struct AmaxPair {
 
   DEVICE AmaxPair with(AmaxPair other) const { return {packed_max<Half, Nan::Skip>(word, other.word)}; }
   DEVICE float operator[](u32 i) const { return fmaxf(0, fabsf(Half::decode(word, i))); }
-
- private:
-  static DEVICE AmaxPair of_words(const Line<Half>& line) {
-    return AmaxPair{line.words[0]}.with({line.words[1]}).with({line.words[2]}).with({line.words[3]});
-  }
 };
 
-class BandEpilogue : public TmaStoreEpilogue {
- public:
-  using TmaStoreEpilogue::TmaStoreEpilogue;
+// Two scales in a word. They are powers of two, so BF16 holds them, and any product that E4M3 does not round to zero.
+struct ScalePair {
+  u32 word;
 
- protected:
-  static DEVICE u32 thread() { return threadIdx.x - WARPGROUP; }
-  static DEVICE void sync() { sync_named<CONSUMER_THREADS>(CONSUMERS); }
+  static DEVICE ScalePair of(AmaxPair amax) { return {__byte_perm(scale_of(amax[0]), scale_of(amax[1]), 0x7632)}; }
 
-  // Fills the boxes with the band from row TOP. A consumer's subtiles keep to its own boxes.
-  template <u32 TOP> DEVICE void stage_band(const WorkTile& tile) {
-    sync();
-    UNROLL for (u32 slot = 0, row = TOP; slot < BAND / BOX_ROWS && row < BLOCK_M; ++slot, row += BOX_ROWS) {
-      if (row < tile.rows) put(row / BOX_ROWS, shared.epilogue[consumer].boxes[slot]);
-    }
-    if (PASS == Pass::Forward) fence_async_shared();
-    sync();
+  DEVICE float operator[](u32 i) const { return BF16::decode(word, i); }
+  DEVICE ScalePair twice(u32 i) const { return {__byte_perm(word, 0, i ? 0x3232 : 0x1010)}; }
+
+  DEVICE u32 times(u32 values) const {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(values) : "r"(word));
+    return values;
   }
 
-  // Eight columns of a row in the staged band, which starts at `top`.
-  DEVICE Line<Half> staged_line(const WorkTile& tile, u32 top, u32 row, u32 col) const {
-    const bool by_rows = subtile_of(1, top / BOX_ROWS, tile.rows).col == 0;
-    const u32 down = row / BOX_ROWS, across = col / BOX_ROWS;
-    Box& box = shared.epilogue[by_rows ? down : across].boxes[by_rows ? across : down];
-    const uint4 chunk = box.chunk(row % BOX_ROWS, col % BOX_ROWS / 8);
-    return {chunk.x, chunk.y, chunk.z, chunk.w};
+ private:
+  // The bits of `ScaleRule::scale`, with no division. 448 is 1.75 * 2^8, so a larger mantissa carries into the exponent.
+  // An infinity gets 0: an overflow must reach the results, where a training loop looks for it.
+  static DEVICE u32 scale_of(float amax) {
+    const u32 exponent = (as_bits(amax) + 0x1FFFFF) >> 23, scale = min(2 * 127 + 8 - exponent, 254u) << 23;
+    return amax == 0 ? as_bits(1.0f) : amax > F32::LARGEST ? 0 : scale;
   }
 };

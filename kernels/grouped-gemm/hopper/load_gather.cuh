@@ -6,7 +6,7 @@
 // A's boxes, and its TMA warp relays them to the other.
 #pragma once
 #include "common/memory.cuh"
-#include "grouped-gemm/hopper/shared_storage.cuh"
+#include "grouped-gemm/hopper/load_saved.cuh"
 
 constexpr u32 A_BOXES = BLOCK_M / BOX_ROWS, B_BOXES = BLOCK_N / BOX_ROWS;
 
@@ -43,40 +43,63 @@ class RelayLoaderA {
     full.arrive();
   }
 
+  // For a stage that has no A.
+  static DEVICE void relay_nothing(SharedStorage& shared, PipelineState<STAGES> state) {
+    shared.gathered[state.index].wait(state.phase);
+    shared.stage_pipeline.full[state.index].arrive();
+  }
+
  private:
   const GatherShare own;
   const u32 received;
 };
 
-// This warp's 32 of 64 tokens: where each lies in the source, one in each lane.
+// The rows of a box that one lane copies a chunk of, and where they lie in the source.
+class GatheredRows {
+ public:
+  static constexpr u32 COUNT = BOX_ROWS / 8;
+
+  // Each lane of the warp has the index of one of its 32 rows, or NONE for zeros.
+  DEVICE void take(u32 index) {
+    UNROLL for (u32 i = 0; i < COUNT; ++i) indices[i] = from_lane(index, 4 * i + lane_id() / 8);
+  }
+
+  // Starts copying their columns from `col` on into `count` boxes, of at most MOST, that are STRIDE apart. A deep k-block
+  // leaves out the rows from `rows` on.
+  template <u32 MOST, u32 STRIDE = 1>
+  DEVICE void copy(const Matrix& source, Box* boxes, u32 col, u32 count = MOST, u32 rows = BOX_ROWS) const {
+    const u32 chunk = lane_id() % 8, first_row = warp_id() % 2 * 4 + lane_id() / 8;
+    const u8* column = source.data + 2 * u64(col + 8 * chunk);
+    UNROLL for (u32 i = 0; i < COUNT; ++i) {
+      if (K_BOXES > 1 && 8 * i >= rows) break;
+      const u8* first = advanced(column, indices[i], source.pitch);
+      UNROLL for (u32 box = 0; box < MOST; ++box) {
+        // The swizzle repeats every eight rows. One comparison covers a missing row and a column past the last.
+        uint4* target = &boxes[box * STRIDE].chunk(first_row, chunk) + 8 * i * (BOX_BYTES / 16);
+        const u32 end = col + 8 * chunk + box * BOX_ROWS < source.cols ? source.rows : 0;
+        if (box < count) copy_async_or_zero(*target, first + box * BOX_BYTES, indices[i] < end);
+      }
+    }
+  }
+
+ private:
+  u32 indices[COUNT];
+};
+
+// The indices of this warp's 32 of 64 tokens, one in each lane, while they are being loaded.
 class TokenIndices {
  public:
-  // Starts loading the indices of the group's tokens from `first` on. Those from `end` on are not wanted.
+  // For the group's tokens from `first` on. Those from `end` on, or before the group, will be zeros.
   DEVICE void fetch(const Operand& operand, const Problem& problem, u32 first, u32 end) {
     const u32 token = first + lane_id() / 4 * 8 + warp_id() % 2 * 4 + lane_id() % 4;
     wanted = token < end;
     if (wanted) index = operand.index(problem.start + token);
   }
 
-  // Waits for them, and starts copying their columns from `col` on into `count` boxes, of at most MOST, that are STRIDE
-  // apart. A deep k-block leaves out the rows from `rows` on.
-  template <u32 MOST, u32 STRIDE = 1> DEVICE void copy(const Params& p, const Operand& operand, Box* boxes, u32 col,
-                                                       u32 count = MOST, u32 rows = BOX_ROWS) const {
-    const Matrix& source = operand.side.data;
-    const u32 own = wanted ? operand.checked(p.groups, index) : NONE;
-    const u32 chunk = lane_id() % 8, first_row = warp_id() % 2 * 4 + lane_id() / 8;
-    const u8* column = source.data + 2 * u64(col + 8 * chunk);
-    UNROLL for (u32 i = 0; i < BOX_ROWS / 8; ++i) {
-      if (K_BOXES > 1 && 8 * i >= rows) break;
-      const u32 row = from_lane(own, 4 * i + lane_id() / 8);
-      const u8* first = advanced(column, row, source.pitch);
-      UNROLL for (u32 box = 0; box < MOST; ++box) {
-        // The swizzle repeats every eight rows.
-        uint4* target = &boxes[box * STRIDE].chunk(first_row, chunk) + 8 * i * (BOX_BYTES / 16);
-        const bool inside = row != NONE && col + 8 * chunk + box * BOX_ROWS < source.cols;
-        if (box < count) copy_async_or_zero(*target, first + box * BOX_BYTES, inside);
-      }
-    }
+  DEVICE GatheredRows wait(const Params& p, const Operand& operand) const {
+    GatheredRows rows;
+    rows.take(wanted ? operand.checked(p.groups, index) : NONE);
+    return rows;
   }
 
  private:
@@ -107,33 +130,50 @@ class GatherProducer {
     UNROLL for (u32 box = 0; box < GatherShare::MOST; ++box) {
       tokens[box].fetch(p.a, tile.problem, tile.row + (share.first + box) * BOX_ROWS, tile.row + tile.rows);
     }
+    GatheredRows rows[GatherShare::MOST];
+    UNROLL for (u32 box = 0; box < GatherShare::MOST; ++box) rows[box] = tokens[box].wait(p, p.a);
+
     NO_UNROLL for (u32 i = 0; i < k_blocks_of(tile); ++i) {
-      Stage& stage = acquire(shared);
+      Box* const boxes = acquire(shared).a + share.first;
       UNROLL for (u32 box = 0; box < GatherShare::MOST; ++box) {
         if (box >= share.boxes) break;
-        const u32 rows = tile.rows - (share.first + box) * BOX_ROWS;
-        tokens[box].copy<K_BOXES, A_BOXES>(p, p.a, &stage.a[share.first + box], k_at(tile, i), K_BOXES, rows);
+        const u32 left = tile.rows - (share.first + box) * BOX_ROWS;
+        rows[box].copy<K_BOXES, A_BOXES>(p.a.side.data, boxes + box, k_at(tile, i), K_BOXES, left);
       }
       commit(shared);
     }
+    NO_UNROLL for (u32 i = 0; i < saved_stages_of(tile); ++i) acquire(shared), commit(shared);
   }
 
-  // Where they are K, each k-block has its own. Fetching takes about as long as a k-block, so it is done for several.
+  // Where they are K, each k-block has its own. Their loads queue behind the copies, so they start a batch ahead.
+  struct Batch {
+    static constexpr u32 K_BLOCKS = A::GATHERED && B::GATHERED ? 1 : 2;
+    TokenIndices a[K_BLOCKS], b[K_BLOCKS];
+
+    DEVICE Batch(const Params& p, const WorkTile& tile, u32 first) {
+      UNROLL for (u32 i = 0; i < K_BLOCKS; ++i) {
+        const u32 end = first + i < k_blocks_of(tile) ? tile.problem.k : 0;
+        if (A::GATHERED) a[i].fetch(p.a, tile.problem, k_at(tile, first + i), end);
+        if (B::GATHERED) b[i].fetch(p.b, tile.problem, k_at(tile, first + i), end);
+      }
+    }
+  };
+
   DEVICE void gather_along_k(const Params& p, SharedStorage& shared, const WorkTile& tile) {
-    constexpr u32 BATCH = A::GATHERED && B::GATHERED ? 2 : 4;
     const GatherShare share(tile, cluster_rank());
     const u32 a_col = tile.row + share.first * BOX_ROWS;
-    NO_UNROLL for (u32 first = 0; first < k_blocks_of(tile); first += BATCH) {
-      TokenIndices a[BATCH], b[BATCH];
-      UNROLL for (u32 i = 0; i < BATCH; ++i) {
-        if (A::GATHERED) a[i].fetch(p.a, tile.problem, k_at(tile, first) + i * BLOCK_K, tile.problem.k);
-        if (B::GATHERED) b[i].fetch(p.b, tile.problem, k_at(tile, first) + i * BLOCK_K, tile.problem.k);
-      }
-      UNROLL for (u32 i = 0; i < BATCH; ++i) {
+    Batch next(p, tile, 0);
+    NO_UNROLL for (u32 first = 0; first < k_blocks_of(tile); first += Batch::K_BLOCKS) {
+      const Batch batch = next;
+      next = Batch(p, tile, first + Batch::K_BLOCKS);
+      UNROLL for (u32 i = 0; i < Batch::K_BLOCKS; ++i) {
         if (first + i == k_blocks_of(tile)) break;
+        GatheredRows a, b;
+        if (A::GATHERED) a = batch.a[i].wait(p, p.a);
+        if (B::GATHERED) b = batch.b[i].wait(p, p.b);
         Stage& stage = acquire(shared);
-        if (A::GATHERED) a[i].copy<GatherShare::MOST>(p, p.a, stage.a + share.first, a_col, share.boxes);
-        if (B::GATHERED) b[i].copy<B_BOXES>(p, p.b, stage.b, tile.col);
+        if (A::GATHERED) a.copy<GatherShare::MOST>(p.a.side.data, stage.a + share.first, a_col, share.boxes);
+        if (B::GATHERED) b.copy<B_BOXES>(p.b.side.data, stage.b, tile.col);
         commit(shared);
       }
     }

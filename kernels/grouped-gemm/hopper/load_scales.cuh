@@ -2,7 +2,7 @@
 // registers. The warps take turns at the k-blocks, and each has its loads in flight before it waits for a buffer.
 #pragma once
 #include "common/memory.cuh"
-#include "grouped-gemm/hopper/shared_storage.cuh"
+#include "grouped-gemm/hopper/load_saved.cuh"
 #include "grouped-gemm/scale_view.cuh"
 
 // The scales of one operand of a tile, COUNT lines to a lane. The warp shares its scheduler with consumers that
@@ -82,8 +82,9 @@ class ScaleProducer {
     const u32 col = column_of(tile, HALF_SCALES ? lane_id() % 2 * BOX_ROWS : 0);
     LaneScales<B::LINE_SCALES ? BLOCK_N / WARP : 1, decltype(b_view)> b(b_view, col, problem.n);
 
-    NO_UNROLL for (; next < k_blocks_of(tile); advance(), advance()) {
-      a.fetch(k_block_at(tile, next)), b.fetch(k_block_at(tile, next));
+    const u32 stages = k_blocks_of(tile) + saved_stages_of(tile);
+    NO_UNROLL for (; next < stages; advance(), advance()) {
+      if (!READS_SAVED || next < k_blocks_of(tile)) a.fetch(k_block_at(tile, next)), b.fetch(k_block_at(tile, next));
       shared.scale_pipeline.producer_acquire(state);
       ScaleStage& stage = shared.scales[state.index];
       a.put<!SWAP_AB>(stage.a, B::LINE_SCALES || HALF_SCALES ? 1 : b.values[0]);
@@ -92,7 +93,7 @@ class ScaleProducer {
       if (B::LINE_SCALES && SWAP_AB) b.put<true>(stage.b, 1);
       arrive_as_warp(shared.stage_pipeline.full[of_stage.index]);
     }
-    next -= k_blocks_of(tile);
+    next -= stages;
   }
 
  private:

@@ -4,7 +4,7 @@
 //   load(stage, i, barrier)   starts the copies of the tile's `i`-th k-block, from one thread
 #pragma once
 #include "grouped-gemm/hopper/code_storage.cuh"
-#include "grouped-gemm/hopper/tma_view.cuh"
+#include "grouped-gemm/hopper/load_saved.cuh"
 
 // Beside four-bit weights, whole boxes of a few tokens would be most of what L2 delivers. A list has no descriptors for less.
 constexpr u32 A_BOX_ROWS = EXPANDS && BLOCK_M == BOX_ROWS && M_STEP == 16 && !A::LISTED ? 16 : BOX_ROWS;
@@ -78,6 +78,12 @@ template <class LoaderA, class LoaderB> class TmaProducer {
       b.load(shared.stages[state.index], i, full);
       a.load(shared.stages[state.index], i, full);
       if constexpr (RELAYS) a.relay(shared, state);
+    }
+    NO_UNROLL for (u32 i = 0; i < saved_stages_of(tile); ++i, state.advance()) {
+      shared.stage_pipeline.producer_acquire(state);
+      if (!elect_one()) continue;
+      SavedStage::at(shared, state.index).load(p, tile, i, shared.stage_pipeline.full[state.index]);
+      if constexpr (RELAYS) a.relay_nothing(shared, state);
     }
   }
 

@@ -35,7 +35,8 @@ class Mainloop16 {
     stages.release(stages.advance());
   }
 
- private:
   StageReader stages;
+
+ private:
   const u32 consumer;
 };

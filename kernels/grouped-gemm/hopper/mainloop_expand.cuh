@@ -60,6 +60,8 @@ class MainloopExpand {
     UNROLL for (u32 i = 0; i < COUNT; ++i) accumulators[i] *= tensor_scales.of_line(first_column(tile) + m_line_of(i));
   }
 
+  StageReader stages;
+
  private:
   DEVICE u32 first_column(const WorkTile& tile) const { return column_of(tile, consumer * BOX_ROWS) + warp_line(); }
 
@@ -86,7 +88,6 @@ class MainloopExpand {
     if (starts_k_block) stages.fence();
   }
 
-  StageReader stages;
   CodeReader codes;
   const u32 consumer;
   TensorScales tensor_scales = {};

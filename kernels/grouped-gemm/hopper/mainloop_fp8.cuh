@@ -12,7 +12,7 @@ template <class Promotion> class MainloopFp8 {
  public:
   static constexpr bool OVERWRITES = false;
 
-  DEVICE MainloopFp8(SharedStorage& shared, u32 consumer) : shared(shared), stages(shared), consumer(consumer) {}
+  DEVICE MainloopFp8(SharedStorage& shared, u32 consumer) : stages(shared), consumer(consumer) {}
 
   template <u32 COUNT> DEVICE void multiply(const WorkTile& tile, float (&accumulators)[COUNT]) {
     // Only tall tiles are common enough to be worth the code.
@@ -22,10 +22,11 @@ template <class Promotion> class MainloopFp8 {
     stages.wait();
     _Pragma("unroll UNROLLED") for (u32 left = k_blocks_of(tile); left > 0; --left) {
       take_turns<0>(accumulators, left > 1);
-      arrive_as_warp(shared.scale_pipeline.empty[scale_state.index]);
-      scale_state.advance();
+      stages.release_scales();
     }
   }
+
+  StageReader stages;
 
  private:
   // Takes the turns from the INDEX-th on. `continues` is whether the tile has another k-block.
@@ -33,7 +34,7 @@ template <class Promotion> class MainloopFp8 {
     constexpr u32 FIRST = INDEX * Promotion::TURN;
     constexpr bool IS_LAST = COUNT - FIRST <= Promotion::TURN;
     constexpr u32 OWN = IS_LAST ? COUNT - FIRST : Promotion::TURN;
-    const ScaleStage& scales = shared.scales[scale_state.index];
+    const ScaleStage& scales = stages.scales();
     const Subtile subtile = subtile_of(consumer, FIRST / SUBTILE_ACCUMULATORS, 2 * COUNT);
 
     // Swapped tiles take a single turn, which cannot overlap another, so their partial sums may be fresh.
@@ -50,10 +51,7 @@ template <class Promotion> class MainloopFp8 {
     if constexpr (!IS_LAST) take_turns<INDEX + 1>(accumulators, continues);
   }
 
-  SharedStorage& shared;
-  StageReader stages;
   const u32 consumer, overwrite = opaque_zero();
-  PipelineState<SCALE_STAGES> scale_state;
   Promotion promotion = {};
   struct {
     float sums[Promotion::TURN];

@@ -50,11 +50,12 @@ union EpilogueStorage {
   DirectStoreBuffer direct;
 };
 
-// Where the other block of the cluster leaves its rows' maxima: see `ForwardCodesEpilogue`.
+// Where the other block of the cluster leaves its rows' maxima: see `ForwardCodesEpilogue`. The backward pass has
+// the maxima of its own warps there.
 constexpr bool EXCHANGES_MAXIMA = EPILOGUE == Epilogue::SwigluCodes && GATES_UNITS;
 struct MaximaMailbox {
   Pipeline<1> pipeline;
-  u32 words[EXCHANGES_MAXIMA ? BLOCK_M / 2 : 1];
+  u32 words[EPILOGUE == Epilogue::SwigluCodes ? BLOCK_M / 2 : 1];
 };
 
 struct SharedStorage {

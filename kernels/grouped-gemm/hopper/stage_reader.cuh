@@ -43,6 +43,21 @@ class StageReader {
     if (lane_id() < CLUSTER) shared.stage_pipeline.empty[stage].arrive_in(slice() + lane_id());
   }
 
+  // In FP8, every stage has scales, which are released on their own.
+  DEVICE const ScaleStage& scales() const { return shared.scales[scale_state.index]; }
+  DEVICE void release_scales() {
+    arrive_as_warp(shared.scale_pipeline.empty[scale_state.index]);
+    scale_state.advance();
+  }
+
+  // For an epilogue, which reads a stage itself: waits for the next, and returns which that is.
+  DEVICE u32 borrow() {
+    shared.stage_pipeline.consumer_wait(state);
+    if (PROMOTES) release_scales();
+    return advance();
+  }
+  DEVICE void give_back(u32 stage) { __syncwarp(), release(stage); }
+
  private:
   template <u32 COUNT, bool FRESH> static DEVICE void issue_one(float* d, u64 a, u64 b, u32 scale_d) {
     using Instruction = Either<SWAP_AB, Wgmma<B, A>, Wgmma<A, B>>;
@@ -57,6 +72,7 @@ class StageReader {
 
   SharedStorage& shared;
   PipelineState<STAGES> state;
+  PipelineState<SCALE_STAGES> scale_state;
   u32 offset = 0;  // of the stage, in chunks of 16 bytes
   const SmemDescriptor<A::K_MAJOR> a;
   const SmemDescriptor<B::K_MAJOR> b;

@@ -20,6 +20,9 @@ constexpr bool SWAP_AB = !PROMOTES || BLOCK_M < 256;
 // Tiles are multiples of this high. Only token counts are ragged enough to be worth a mainloop for every 16 rows.
 constexpr u32 M_STEP = SWAP_AB && PASS != Pass::Wgrad ? 16 : BOX_ROWS;
 
+// What 16-bit results are rounded to.
+using Half = Either<is_same<OUT_TYPE, F16>, F16, BF16>;
+
 enum class Epilogue { DirectStore, TmaStore, Swiglu, SwigluCodes };
 
 // Whether the epilogue computes gated units, of which a tile then has 64.
@@ -29,6 +32,9 @@ constexpr bool GATES_UNITS = (EPILOGUE == Epilogue::Swiglu || EPILOGUE == Epilog
 constexpr bool PAIRS_HALVES = GATES_UNITS && GATE_UP == GateUp::Halves;
 // In FP8 each of those halves has a scale of its own.
 constexpr bool HALF_SCALES = PAIRS_HALVES && PROMOTES;
+
+// Whether the epilogue differentiates an activation, from what the forward pass saved: see `load_saved.cuh`.
+constexpr bool READS_SAVED = (EPILOGUE == Epilogue::Swiglu || EPILOGUE == Epilogue::SwigluCodes) && PASS == Pass::Dgrad;
 
 // Tiles start at multiples of this in their group. Columnwise codes need whole blocks of 128 rows.
 constexpr u32 ROW_STEP = EPILOGUE == Epilogue::SwigluCodes && PASS == Pass::Dgrad ? 128 : M_STEP;
