@@ -221,6 +221,13 @@ DEVICE void tma_store(const Box& box, const TensorMap& map, Coord at) {
                : "memory");
 }
 
+// A store that adds F32 elements to what is there, in L2. Subnormal values count as zeros.
+DEVICE void tma_add(const Box& box, const TensorMap& map, Coord at) {
+  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(at.col), "r"(at.row), "r"(at.slab), "r"(shared_address(&box))
+               : "memory");
+}
+
 DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but the last PENDING of this thread's commits have read their sources.

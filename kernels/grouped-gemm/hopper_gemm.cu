@@ -11,8 +11,10 @@
 // EXPANSION; BIAS, GELU, ACCUMULATE; BLOCK_M, STAGES, EPILOGUE, EPILOGUE_STAGES; ACTIVATION, GATE_UP; B_PAIRED;
 // REALIGNS, SPLITS_K.
 #include "grouped-gemm/hopper/consumer.cuh"
+#include "grouped-gemm/hopper/epilogue_accumulate.cuh"
 #include "grouped-gemm/hopper/epilogue_codes_backward.cuh"
 #include "grouped-gemm/hopper/epilogue_codes_forward.cuh"
+#include "grouped-gemm/hopper/epilogue_f32.cuh"
 #include "grouped-gemm/hopper/load_codes.cuh"
 #include "grouped-gemm/hopper/load_gather.cuh"
 #include "grouped-gemm/hopper/load_pair.cuh"
@@ -35,8 +37,10 @@ using Promotion = Either<SWAP_AB, SwappedPromotion, Either<OUTER_SCALES, OuterPr
 using Mainloop = Either<PROMOTES, MainloopFp8<Promotion>, Either<EXPANDS, MainloopExpand, Mainloop16>>;
 using SwigluEpilogue = Either<PASS == Pass::Forward, SwigluForwardEpilogue, SwigluBackwardEpilogue>;
 using CodesEpilogue = Either<PASS == Pass::Forward, ForwardCodesEpilogue, BackwardCodesEpilogue>;
+using PlainEpilogue =
+    Either<OUT_TYPE::BITS == 32, F32Epilogue, Either<ACCUMULATE, AccumulateEpilogue, TmaStoreEpilogue>>;
 using TileEpilogue = Either<EPILOGUE == Epilogue::DirectStore, DirectStoreEpilogue,
-                            Either<EPILOGUE == Epilogue::TmaStore, TmaStoreEpilogue,
+                            Either<EPILOGUE == Epilogue::TmaStore, PlainEpilogue,
                                    Either<EPILOGUE == Epilogue::Swiglu, SwigluEpilogue, CodesEpilogue>>>;
 using ChosenEpilogue = Either<SPLITS_K, SplitKEpilogue<TileEpilogue>, TileEpilogue>;
 

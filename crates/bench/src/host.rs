@@ -1,16 +1,15 @@
 //! What Fusewire costs outside a graph: a cold compile, a warm call beside a bare launch, and a chain of calls.
 
-use std::ptr;
 use std::time::Instant;
 
 use anyhow::Result;
-use fusewire_core::cudarc::driver::{result, sys};
-use fusewire_core::jit::{Arch, File, Nvrtc, Source, Unit};
+use fusewire_core::jit::{Arch, Nvrtc, Unit};
 use fusewire_core::kernel::Coverage;
 use fusewire_core::with_dependent_launches;
 use fusewire_testkit::{gpu, tracked_gpu};
 use serde_json::{Value, json};
 
+use crate::foreign::bare_launcher;
 use crate::jobs::{self, Stream};
 use crate::workloads::Workload;
 
@@ -59,36 +58,6 @@ fn time_bursts(stream: &Stream, mut call: impl FnMut() -> Result<()>) -> Result<
     let (enqueued, finished) = (0..31).map(|_| burst()).collect::<Result<_>>()?;
     let [enqueued, finished] = [enqueued, finished].map(|times| (median(times) * 100.0).round() / 100.0);
     Ok(Burst { enqueued, finished })
-}
-
-/// Launches of an empty kernel with no parameters, straight through the driver.
-pub fn bare_launcher(stream: &Stream) -> Result<impl FnMut() -> Result<()>> {
-    let file = File { path: "bench/empty.cu", text: "extern \"C\" __global__ void empty() {}" };
-    let unit = Unit::new(Source { file, headers: &[] }, Vec::new());
-    let code = Nvrtc::get()?.compile(&unit, fusewire_core::Device::of(stream.context())?.arch)?.code;
-    // SAFETY: the code is the compiler's whole output.
-    let function = unsafe {
-        result::module::get_function(result::module::load_data(code.as_ptr().cast())?, c"empty".into())?
-    };
-    Ok(move || {
-        // SAFETY: the kernel takes nothing and does nothing.
-        Ok(unsafe {
-            sys::cuLaunchKernel(
-                function,
-                1,
-                1,
-                1,
-                32,
-                1,
-                1,
-                0,
-                stream.cu_stream(),
-                ptr::null_mut(),
-                ptr::null_mut(),
-            )
-        }
-        .result()?)
-    })
 }
 
 /// The host's time for one call of `workload`, with cudarc's event tracking off and on.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use fusewire_core::{DType, MAX_EXTENT};
 use serde::Deserialize;
 
@@ -30,6 +30,8 @@ pub struct Workload {
     sizes: Option<Vec<usize>>,
     /// The sides of square tensors, in place of a routing.
     pub squares: Option<Vec<usize>>,
+    /// The type of the output that a GEMM adds to, if it does.
+    accumulate: Option<String>,
     #[serde(flatten)]
     numbers: HashMap<String, serde_json::Value>,
 }
@@ -68,6 +70,11 @@ impl Workload {
         })? as usize)
     }
 
+    /// The same, for a field that may be absent.
+    pub fn optional_number(&self, field: &str) -> Result<Option<usize>> {
+        self.numbers.contains_key(field).then(|| self.number(field)).transpose()
+    }
+
     /// The input type of a cast: BF16, unless `dtype` names F16 or F32.
     pub fn dtype(&self) -> Result<DType> {
         let Some(name) = self.numbers.get("dtype") else { return Ok(DType::BF16) };
@@ -84,9 +91,19 @@ impl Workload {
 
     /// How many elements past an aligned address the inputs of a 16-bit GEMM start, if any.
     pub fn shift(&self) -> Result<Option<usize>> {
-        let shift = self.numbers.contains_key("shift").then(|| self.number("shift")).transpose()?;
+        let shift = self.optional_number("shift")?;
         ensure!(shift.is_none() || !self.op.ends_with("_fp8"), "\"shift\" is only for 16-bit inputs");
         Ok(shift)
+    }
+
+    /// The type of the output that a GEMM adds to: BF16 or F32. There is none if it overwrites.
+    pub fn accumulates_in(&self) -> Result<Option<DType>> {
+        match self.accumulate.as_deref() {
+            None => Ok(None),
+            Some("BF16") => Ok(Some(DType::BF16)),
+            Some("F32") => Ok(Some(DType::F32)),
+            Some(other) => bail!("\"accumulate\" is {other}, but must be BF16 or F32"),
+        }
     }
 
     /// Whether it names a routing.
@@ -166,12 +183,14 @@ impl Workload {
                 self.sizes()?.iter().filter(|&&size| size > 0).count(),
             );
             let (x, weights, y) = (rows * k, used * k * n, rows * n);
-            return Ok(match self.op.as_str() {
-                "fprop_fp8" => x + weights + 2 * y,
-                "dgrad_fp8" => 2 * x + weights + y,
-                "wgrad_fp8" => x + 2 * weights + y,
-                _ => 2 * (x + weights + y),
-            });
+            let out = match self.op.trim_end_matches("_fp8") {
+                "fprop" => y,
+                "dgrad" => x,
+                _ => weights,
+            };
+            let of_input = if self.op.ends_with("_fp8") { 1 } else { 2 };
+            let of_output = self.accumulates_in()?.map_or(2, |dtype| dtype.bytes(2));
+            return Ok(of_input * (x + weights + y - out) + of_output * out);
         }
         let each_col = match self.op.as_str() {
             "unpad" => 4 * rows,

@@ -4,7 +4,7 @@
 mod gpu {
     use anyhow::Result;
     use fusewire_bench::jobs::{self, Stream};
-    use fusewire_bench::{host, workloads};
+    use fusewire_bench::{foreign, workloads};
     use fusewire_testkit::{gpu, tracked_gpu};
 
     const WORKLOADS: [&str; 6] = [
@@ -33,7 +33,7 @@ mod gpu {
         for workload in &chosen {
             for backend in jobs::backends(workload) {
                 let bystander = gpu();
-                abandon(&bystander, host::bare_launcher(&bystander)?)?;
+                abandon(&bystander, foreign::bare_launcher(&bystander)?)?;
                 for new_stream in [gpu, tracked_gpu] {
                     let stream = new_stream();
                     let mut job = jobs::build(&stream, workload, backend)?;

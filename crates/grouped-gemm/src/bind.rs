@@ -11,6 +11,7 @@ use crate::config::{BLOCK_N, Pass, Problem};
 use crate::operand::{Bound, Described, Output, Role};
 use crate::pair::{Features, half_of};
 use crate::plan::{Obstacle, Request};
+use crate::schedule;
 use crate::swiglu::Form;
 use crate::variant::{Params, Product, Storage};
 use crate::{GroupedGemm, Swiglu, widen};
@@ -41,7 +42,8 @@ impl<'a> GroupedGemm<'a, '_> {
         extents: Extents,
     ) -> Result<BoundGemm<'a>> {
         let mut call = Call::new(stream)?;
-        let (Extents { groups, rows, mut n, mut k }, device) = (extents, *call.device());
+        let (Extents { groups, rows, mut n, mut k }, mut device) = (extents, *call.device());
+        device.multiprocessors = schedule::usable_sms(self.sm_budget, &device);
         let (mut inputs, out_role) = self.roles(groups);
         // The transpose of a wgrad is that of its inputs in the other order.
         let swaps = self.transposed && self.pass == Pass::Wgrad;

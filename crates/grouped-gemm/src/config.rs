@@ -8,6 +8,8 @@ use fusewire_core::{DType, Device, Result, ensure};
 
 /// The output columns of every tile.
 pub(crate) const BLOCK_N: usize = 128;
+/// What `Spares` in `realign.cuh` has for each row.
+pub(crate) const SPARE_BYTES: usize = 17;
 pub(crate) const BOX: usize = TensorMap::BOX_ROWS * TensorMap::BOX_BYTES;
 
 /// Which product is taken.
@@ -158,15 +160,30 @@ impl Config {
             (true, _) => BLOCK_N,
         };
         let scales = scale_stages * (self.tile_rows + of_cols) * size_of::<f32>();
-        let barriers_and_queue = 16 * (self.stages + scale_stages) + 160;
+        let barriers_and_queue = 16 * (self.stages + scale_stages) + 176;
         let maxima = 16 + self.tile_rows * size_of::<u16>();
         (self.stages * stage + 2 * epilogue_stages * BOX + scales + barriers_and_queue + maxima)
             .next_multiple_of(1024)
     }
 
+    /// What the Hopper kernel needs beside its stages to realign its inputs.
+    pub(crate) fn spare_bytes(&self) -> usize {
+        self.stages * (BLOCK_N + self.tile_rows) * SPARE_BYTES
+    }
+
     /// Two where they fit, so that one is filled while the other is stored.
     pub(crate) fn epilogue_stages(&self, col_scales: bool, device: &Device) -> Option<usize> {
         [2, 1].into_iter().find(|&boxes| self.shared_bytes(col_scales, boxes) <= device.shared_bytes)
+    }
+
+    /// The fewest boxes with which a consumer can store `output` by TMA. A subtile of F32 fills two, and to add in 16
+    /// bits, the whole of the old tile is loaded.
+    pub(crate) fn least_epilogue_stages(&self, output: DType, accumulate: bool) -> usize {
+        match output {
+            DType::F32 => 2,
+            _ if accumulate => self.tile_rows / TensorMap::BOX_ROWS,
+            _ => 1,
+        }
     }
 
     /// Refuses a config that cannot run `dtype` on `device`.

@@ -35,6 +35,7 @@ pub struct GroupedGemm<'a, 'list> {
     pub(crate) config: Option<Config>,
     pub(crate) workspace: Option<BufferMut<'a, u8>>,
     pub(crate) batch_invariant: bool,
+    pub(crate) sm_budget: usize,
     #[cfg(feature = "cutlass")]
     pub(crate) cutlass: Option<crate::cutlass::launch::Selected<'a>>,
 }
@@ -71,6 +72,7 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             config: None,
             workspace: None,
             batch_invariant: false,
+            sm_budget: usize::MAX,
             #[cfg(feature = "cutlass")]
             cutlass: None,
         }
@@ -87,7 +89,7 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
         Self { transposed: on, ..self }
     }
 
-    /// Adds the result to the output, in F32 with one rounding.
+    /// Adds the result to the output, in F32 with one rounding. On Hopper, a subnormal F32 sum may become zero.
     pub fn accumulate(self, on: bool) -> Self {
         Self { accumulate: on, ..self }
     }
@@ -129,6 +131,14 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
     /// Overrides [`Config::choose`].
     pub fn config(self, config: Config) -> Self {
         Self { config: Some(config), ..self }
+    }
+
+    /// Takes at most `sms` of the GPU's SMs, from 2, and leaves the rest to other kernels, such as NCCL's. The persistent
+    /// kernels share out their tiles in advance, so without this, one block that finds its SM taken delays the whole
+    /// product. The portable kernel needs no budget, and ignores it.
+    #[doc(alias("num_sms", "sm_count", "sm_margin"))]
+    pub fn sm_budget(self, sms: usize) -> Self {
+        Self { sm_budget: sms, ..self }
     }
 
     /// Has CUTLASS compute the product. `workspace` has at least
@@ -244,6 +254,7 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
             "dbias",
             "belongs to 16-bit Wgrad of a dy that is not gathered; in FP8, take it from the cast of dy"
         );
+        ensure!(self.sm_budget >= 2, Value, "sm_budget", "is {}, but must be 2 or more", self.sm_budget);
         if groups == 0 {
             return Ok(extents);
         }

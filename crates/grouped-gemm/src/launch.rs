@@ -93,6 +93,7 @@ impl BoundGemm<'_> {
                         self.product,
                         self.operands,
                         self.params.groups,
+                        self.request.device.multiprocessors,
                     )?;
                 }
                 _ => {}
@@ -102,7 +103,7 @@ impl BoundGemm<'_> {
         }
     }
 
-    /// A block for each SM, unless there are too few tiles.
+    /// A block for each SM of the budget, unless there are too few tiles.
     fn persistent_blocks(&self, cluster: usize) -> u64 {
         let resident = schedule::resident_clusters(cluster, &self.request.device);
         let clusters = resident.min(Hopper::MOST_BLOCKS / cluster).max(1);

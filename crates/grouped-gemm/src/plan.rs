@@ -61,9 +61,8 @@ pub(crate) enum Obstacle {
     NoDescriptorFence,
     DescriptorRefused(&'static str),
     PartialChunks,
-    WideOutput,
+    NoRoomForBoxes,
     Gelu,
-    Accumulate,
     Fp8Swiglu,
     PartialSwiglu,
     CodesFromLines,
@@ -176,8 +175,9 @@ impl Request {
         let obstacle = match config.backend {
             Backend::Hopper if self.hopper_realigns() => {
                 // With a fourth warpgroup, the consumers have no registers for a SwiGLU.
-                let (epilogue, _) = Self { swiglu: None, ..*self }.epilogue();
-                return (Choice::Hopper(config.for_loads(true), epilogue), self.loads);
+                let config = config.for_loads(true);
+                let (epilogue, _) = Self { swiglu: None, ..*self }.epilogue(config);
+                return (Choice::Hopper(config, epilogue), self.loads);
             }
             Backend::Hopper => self.loads,
             Backend::Portable if self.device.arch == Arch::HOPPER => Some(Obstacle::Requested),
@@ -187,7 +187,7 @@ impl Request {
             let portable = Config { backend: Backend::Portable, ..config };
             return (Choice::Portable(portable.for_loads(self.portable_realigns())), obstacle);
         }
-        let (epilogue, obstacle) = self.epilogue();
+        let (epilogue, obstacle) = self.epilogue(config);
         let config = if epilogue == Epilogue::SwigluCodes { self.fit_for_codes(config) } else { config };
         (Choice::Hopper(config, epilogue), obstacle)
     }
@@ -218,7 +218,11 @@ impl Request {
         }
         let config = Config::choose_up_to(self.most_tile_rows(), &self.problem, &self.device);
         let is_cramped = self.b_line_scales && config.tile_rows == 256;
-        Config { stages: config.stages - usize::from(is_cramped), ..config }
+        let mut config = Config { stages: config.stages - usize::from(is_cramped), ..config };
+        while config.stages > 2 && self.epilogue(config).1 == Some(Obstacle::NoRoomForBoxes) {
+            config.stages -= 1;
+        }
+        config
     }
 
     /// The highest FP8 tiles apply a bias, and the scales of B's lines, in another order than the rest do.
@@ -227,14 +231,24 @@ impl Request {
         if self.batch_invariant && is_fp8 && (self.bias || self.b_line_scales) { 192 } else { 256 }
     }
 
-    fn epilogue(&self) -> (Epilogue, Option<Obstacle>) {
-        let needs_direct_store = [
-            (self.output.bits() != 16, Obstacle::WideOutput),
-            (self.gelu, Obstacle::Gelu),
-            (self.accumulate, Obstacle::Accumulate),
+    /// Whether the epilogue has room for the boxes that TMA needs to store the output.
+    fn has_room_for_boxes(&self, config: Config) -> bool {
+        let boxes = config.least_epilogue_stages(self.output, self.accumulate);
+        let bytes = match self.expansion {
+            Some(expansion) => expansion.shared_bytes(config, boxes),
+            None => config.shared_bytes(self.b_line_scales, boxes),
+        };
+        let spares = if self.hopper_realigns() { config.spare_bytes() } else { 0 };
+        bytes + spares <= self.device.shared_bytes
+    }
+
+    fn epilogue(&self, config: Config) -> (Epilogue, Option<Obstacle>) {
+        let obstacles = [
+            self.gelu.then_some(Obstacle::Gelu),
+            self.stores,
+            (!self.has_room_for_boxes(config)).then_some(Obstacle::NoRoomForBoxes),
         ];
-        let found = needs_direct_store.into_iter().find_map(|(applies, why)| applies.then_some(why));
-        if let Some(obstacle) = found.or(self.stores) {
+        if let Some(obstacle) = obstacles.into_iter().flatten().next() {
             return (Epilogue::DirectStore, Some(obstacle));
         }
         let is_fp8 = self.problem.dtype.bits() == 8;
@@ -340,9 +354,8 @@ impl fmt::Display for Obstacle {
             Self::NoDescriptorFence => write!(f, "the Hopper kernel needs NVRTC 12.3 or later for lists"),
             Self::DescriptorRefused(name) => write!(f, "the driver refused a TMA descriptor for {name}"),
             Self::PartialChunks => write!(f, "the columns of out are no multiple of 8"),
-            Self::WideOutput => write!(f, "out is F32"),
+            Self::NoRoomForBoxes => write!(f, "the config's stages leave too little shared memory"),
             Self::Gelu => write!(f, "gelu is on"),
-            Self::Accumulate => write!(f, "accumulate is on"),
             Self::Fp8Swiglu => write!(f, "only 16-bit products and FP8 outputs fuse it"),
             Self::CodesFromLines => write!(f, "an FP8 output needs FP8 weights whose rows share scales"),
             Self::PartialSwiglu => write!(
@@ -416,7 +429,12 @@ mod tests {
             (Request { swiglu: Some(false), ..bf16 }, &format!("{separate} its units")),
             (Request { swiglu: Some(true), ..fp8 }, &format!("{separate} only 16-bit")),
             (Request { gelu: true, ..bf16 }, "direct store, because gelu"),
-            (Request { output: DType::F32, ..fp8 }, "direct store, because out is F32"),
+            (Request { output: DType::F32, accumulate: true, ..fp8 }, "4 stages, band 16; TMA store"),
+            (Request { accumulate: true, ..bf16 }, "3 stages, band 12; TMA store"),
+            (
+                Request { accumulate: true, config: bf16.plan().config(), ..bf16 },
+                "direct store, because the config",
+            ),
             (Request { stores: Some(Obstacle::PartialChunks), ..bf16 }, "direct store, because the columns"),
         ] {
             let plan = request.plan();

@@ -10,6 +10,8 @@ pub(crate) const SPLIT_ROWS: usize = 128;
 /// `SliceSums` in `hopper/split_k.cuh`.
 pub(crate) const SLICE_SUMS_BYTES: usize = SPLIT_ROWS * BLOCK_N * size_of::<f32>();
 
+/// The most SMs in a GPC. A cluster stays within one.
+const GPC_SMS: usize = 18;
 /// The largest cluster that every Hopper GPU can launch.
 const MOST_SLICES: usize = 8;
 /// Adding up the slices takes about as long as this many k-blocks.
@@ -27,11 +29,19 @@ pub(crate) fn slices(problem: &Problem, device: &Device) -> usize {
     most.filter(|&slices| pays(slices)).unwrap_or(1)
 }
 
-/// The clusters of `size` blocks that are sure to run at once. A cluster stays within one GPC, which has an even number
-/// of SMs up to 18, so each GPC may have some left over.
+/// The clusters of `size` blocks that are sure to run at once. A GPC has an even number of SMs, and may
+/// have some left over.
 pub(crate) fn resident_clusters(size: usize, device: &Device) -> usize {
     let left_over = if size.is_multiple_of(2) { size - 2 } else { size - 1 };
-    device.multiprocessors.saturating_sub(device.multiprocessors.div_ceil(18) * left_over) / size
+    device.multiprocessors.saturating_sub(device.multiprocessors.div_ceil(GPC_SMS) * left_over) / size
+}
+
+/// The SMs to launch on, where other kernels hold all but `budget`. Each SM that they hold may leave its GPC an odd one,
+/// which no cluster can use.
+pub(crate) fn usable_sms(budget: usize, device: &Device) -> usize {
+    let held = device.multiprocessors.saturating_sub(budget);
+    let odd = held.min(device.multiprocessors.div_ceil(GPC_SMS));
+    (device.multiprocessors - held).saturating_sub(odd).max(2)
 }
 
 /// Whether the clusters should take tiles in turn. Weighing them takes half a microsecond for each group, in which an H100
@@ -49,6 +59,14 @@ mod tests {
     use fusewire_core::DType;
 
     use super::*;
+
+    #[test]
+    fn a_budget_allows_for_an_odd_sm_in_each_gpc() {
+        assert_eq!(
+            [usize::MAX, 132, 130, 116, 2].map(|sms| usable_sms(sms, &Device::H100)),
+            [132, 132, 128, 108, 2]
+        );
+    }
 
     #[test]
     fn k_is_split_only_where_tiles_are_few_and_deep() {

@@ -8,7 +8,7 @@ use fusewire_core::kernel::{
 use fusewire_core::{DType, Device, Direction, constants, embed, mirror, variants};
 
 use crate::codes::CodesRecord;
-use crate::config::{BLOCK_N, BOX, Config, Pass, Problem};
+use crate::config::{BLOCK_N, BOX, Config, Pass, Problem, SPARE_BYTES};
 use crate::expansion::{Expansion, Format};
 use crate::plan::{Choice, Epilogue, Obstacle, Plan, Request};
 use crate::schedule::SLICE_SUMS_BYTES;
@@ -148,9 +148,6 @@ impl Product {
     }
 }
 
-/// What `Spares` in `realign.cuh` has for each row.
-const SPARE_BYTES: usize = 17;
-
 const HEADERS: &[File] = &[
     embed!("grouped-gemm" / "bias.cuh"),
     embed!("grouped-gemm" / "block_scales.cuh"),
@@ -160,9 +157,11 @@ const HEADERS: &[File] = &[
     embed!("grouped-gemm" / "hopper/code_storage.cuh"),
     embed!("grouped-gemm" / "hopper/consumer.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue.cuh"),
+    embed!("grouped-gemm" / "hopper/epilogue_accumulate.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue_codes.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue_codes_backward.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue_codes_forward.cuh"),
+    embed!("grouped-gemm" / "hopper/epilogue_f32.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue_swiglu.cuh"),
     embed!("grouped-gemm" / "hopper/load_codes.cuh"),
     embed!("grouped-gemm" / "hopper/load_gather.cuh"),
@@ -210,7 +209,7 @@ pub(crate) struct Hopper {
 }
 
 impl Hopper {
-    /// `LeastLoaded::MOST_CLUSTERS` in `hopper/scheduler.cuh`, in blocks.
+    /// `ClusterLoads::MOST_CLUSTERS` in `hopper/scheduler.cuh`, in blocks.
     pub const MOST_BLOCKS: usize = 160;
 
     /// The kernel of `plan`, if that is for Hopper.
@@ -227,13 +226,17 @@ impl Hopper {
             Some(expansion) => expansion.epilogue_stages(config, &device),
             None => config.epilogue_stages(product.b_line_scales, &device),
         };
-        Some(Self { epilogue_stages: epilogue_stages.unwrap_or(1), ..kernel })
+        let least = match epilogue {
+            Epilogue::TmaStore => config.least_epilogue_stages(product.dtypes[2], product.accumulate),
+            _ => 1,
+        };
+        Some(Self { epilogue_stages: epilogue_stages.unwrap_or(1).max(least), ..kernel })
     }
 
     /// What follows `SharedStorage`.
     fn trailing_bytes(&self) -> usize {
         match self {
-            Self { realigns: true, config, .. } => config.stages * (BLOCK_N + config.tile_rows) * SPARE_BYTES,
+            Self { realigns: true, config, .. } => config.spare_bytes(),
             Self { splits_k: true, .. } => SLICE_SUMS_BYTES,
             _ => 0,
         }

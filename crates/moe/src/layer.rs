@@ -36,6 +36,7 @@ pub struct Layer<'a> {
     /// For NVFP4, with the states of both gradients.
     rounding: Rounding<'a>,
     batch_invariant: bool,
+    sm_budget: usize,
 }
 
 impl<'a> Layer<'a> {
@@ -61,6 +62,7 @@ impl<'a> Layer<'a> {
             purpose: Purpose::Training,
             rounding: Rounding::DEFAULT,
             batch_invariant: false,
+            sm_budget: usize::MAX,
         })
     }
 
@@ -69,6 +71,13 @@ impl<'a> Layer<'a> {
     #[must_use]
     pub fn frozen(self, on: bool) -> Self {
         Self { purpose: Purpose::of_training(on), ..self }
+    }
+
+    /// Gives every product this [`sm_budget`](fusewire_grouped_gemm::GroupedGemm::sm_budget), so that a pass can run beside
+    /// communication. The layer's other kernels take whichever SMs are free.
+    #[must_use]
+    pub fn sm_budget(self, sms: usize) -> Self {
+        Self { sm_budget: sms, ..self }
     }
 
     /// Says that no backward pass follows. Nothing is saved, and the workspace is the forward pass's alone.
@@ -175,8 +184,8 @@ impl<'a> Layer<'a> {
         let states = self.rounding.state.map(|both| buffers.split_states(both)).transpose()?;
         let [of_dy, of_dproduct] = [0, 1].map(|index| states.map(|states| states[index]));
         let roundings = [None, of_dy, of_dproduct].map(|state| Rounding { state, ..self.rounding });
-        let Self { routing, experts, batch_invariant, .. } = *self;
-        Ok(Steps { stream, routing, experts, buffers, roundings, batch_invariant })
+        let Self { routing, experts, batch_invariant, sm_budget, .. } = *self;
+        Ok(Steps { stream, routing, experts, buffers, roundings, batch_invariant, sm_budget })
     }
 
     fn check_tokens(&self, tensors: impl IntoIterator<Item = (&'static str, Shape)>) -> Result<()> {

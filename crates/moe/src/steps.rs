@@ -19,6 +19,7 @@ pub(crate) struct Steps<'s> {
     /// How NVFP4 casts activations, `dy` and the product's gradient.
     pub roundings: [Rounding<'s>; 3],
     pub batch_invariant: bool,
+    pub sm_budget: usize,
 }
 
 impl Steps<'_> {
@@ -47,7 +48,10 @@ impl Steps<'_> {
 
     /// Gives a product the routing's groups, and the workspace that MXFP8 and NVFP4 need.
     pub fn grouped<'t, 'l>(&'t self, product: GroupedGemm<'t, 'l>) -> Result<GroupedGemm<'t, 'l>> {
-        let product = product.groups(self.routing.groups()).batch_invariant(self.batch_invariant);
+        let product = product
+            .groups(self.routing.groups())
+            .batch_invariant(self.batch_invariant)
+            .sm_budget(self.sm_budget);
         match self.buffers.quantization().is_microscaled() {
             true => Ok(product.workspace(self.buffers.wide_bytes()?)),
             false => Ok(product),

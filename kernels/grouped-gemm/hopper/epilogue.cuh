@@ -14,6 +14,27 @@
 #include "grouped-gemm/hopper/shared_storage.cuh"
 #include "grouped-gemm/hopper/tma_view.cuh"
 
+using OutView = TmaView<OUT_STORAGE>;
+
+// A warpgroup sends a box to the tile's rows from `row` and the output's columns from `col`. It `ADDS` only F32.
+template <bool ADDS = false>
+DEVICE void store_box(const Params& p, const WorkTile& tile, const OutView& out, Box& box, u32 row, u32 col) {
+  constexpr u32 PER_CHUNK = 128 / OUT_TYPE::BITS;
+  const u32 thread = threadIdx.x % WARPGROUP, chunk = thread % 8;
+  if (row + BOX_ROWS <= tile.rows) {
+    if (thread == 0) (ADDS ? tma_add : tma_store)(box, out.map, out.at(tile.row + row, col));
+  } else if (col + PER_CHUNK * chunk < tile.problem.n) {
+    // A whole box would overwrite the next tile or group.
+    const Matrix rows = p.out.matrix<OUT_STORAGE>(tile.problem);
+    NO_UNROLL for (u32 line = thread / 8; row + line < tile.rows; line += WARPGROUP / 8) {
+      uint4& target = reinterpret_cast<uint4*>(rows.row(tile.row + row + line))[col / PER_CHUNK + chunk];
+      const uint4 own = box.chunk(line, chunk), old = ADDS ? target : uint4{};
+      const auto sum = [](u32 a, u32 b) { return ADDS ? as_bits(as_float(a) + as_float(b)) : a; };
+      target = {sum(own.x, old.x), sum(own.y, old.y), sum(own.z, old.z), sum(own.w, old.w)};
+    }
+  }
+}
+
 // For 16-bit results that overwrite. They are put into boxes, which TMA stores while the next tile is under way.
 class TmaStoreEpilogue {
  public:
@@ -37,7 +58,12 @@ class TmaStoreEpilogue {
   }
 
  protected:
-  using OutView = TmaView<OUT_STORAGE>;
+  // The chunk of a box that this lane names to `stmatrix` or `ldmatrix`. Each such instruction moves the warp's 16 lines
+  // of the M side by a run of 16 on the N side.
+  static DEVICE uint4& own_chunk(Box& box, u32 run) {
+    const u32 m = warp_line() + lane_id() / 8 % 2 * 8, n = 16 * run + lane_id() / 16 * 8;
+    return SWAP_AB ? box.chunk(n + lane_id() % 8, m / 8) : box.chunk(m + lane_id() % 8, n / 8);
+  }
 
   // Puts a subtile into this consumer's next box, and returns which that is. `sync` joins all who read the box.
   template <class Sync> DEVICE u32 stage(u32 index, Sync sync) {
@@ -50,30 +76,16 @@ class TmaStoreEpilogue {
     return slot;
   }
 
-  // Each instruction moves this warp's 16 lines of the M side by 16 of the N side.
   DEVICE void put(u32 index, Box& box) const {
-    const u32 m = warp_line() + lane_id() / 8 % 2 * 8;
     UNROLL for (u32 run = 0; run < BOX_ROWS / 16; ++run) {
-      const u32 n = 16 * run + lane_id() / 16 * 8;
-      uint4& own = SWAP_AB ? box.chunk(n + lane_id() % 8, m / 8) : box.chunk(m + lane_id() % 8, n / 8);
-      stmatrix<SWAP_AB>(own, &pairs[SUBTILE_ACCUMULATORS / 2 * index + 4 * run]);
+      stmatrix<SWAP_AB>(own_chunk(box, run), &pairs[SUBTILE_ACCUMULATORS / 2 * index + 4 * run]);
     }
   }
 
   DEVICE void store_subtile(const Params& p, const WorkTile& tile, const OutView& out, u32 slot, u32 index) {
-    Box& box = shared.epilogue[consumer].boxes[slot];
     const Subtile subtile = subtile_of(consumer, index, tile.rows);
-    const u32 top = tile.row + subtile.row, col = column_of(tile, subtile.col), thread = threadIdx.x % WARPGROUP;
-    if (subtile.row + BOX_ROWS <= tile.rows) {
-      if (thread == 0) tma_store(box, out.map, out.at(top, col));
-    } else if (const u32 chunk = thread % 8; col + 8 * chunk < tile.problem.n) {
-      // A whole box would overwrite the next tile or group.
-      const Matrix rows = p.out.matrix<OUT_STORAGE>(tile.problem);
-      NO_UNROLL for (u32 row = thread / 8; subtile.row + row < tile.rows; row += WARPGROUP / 8) {
-        reinterpret_cast<uint4*>(rows.row(top + row))[col / 8 + chunk] = box.chunk(row, chunk);
-      }
-    }
-    if (thread == 0) tma_store_commit();
+    store_box(p, tile, out, shared.epilogue[consumer].boxes[slot], subtile.row, column_of(tile, subtile.col));
+    if (threadIdx.x % WARPGROUP == 0) tma_store_commit();
   }
 
   SharedStorage& shared;
@@ -84,19 +96,24 @@ class TmaStoreEpilogue {
   u32 pairs[BLOCK_M / 4];
 };
 
+// A tile's results in F32, whatever its height.
+struct Results {
+  template <u32 COUNT> DEVICE void take(const float (&accumulators)[COUNT]) {
+    // A plain copy would let ptxas share registers between mainloops, and then serialise them all.
+    UNROLL for (u32 i = 0; i < BLOCK_M / 2; ++i) values[i] = i < COUNT ? accumulators[i] + 0.0f : 0;
+  }
+
+  float values[BLOCK_M / 2];
+};
+
 // For everything else.
-class DirectStoreEpilogue {
+class DirectStoreEpilogue : public Results {
  public:
   DEVICE DirectStoreEpilogue(SharedStorage& shared, u32 consumer)
       : buffer(shared.epilogue[consumer].direct), consumer(consumer) {}
 
   static DEVICE void prefetch(const Params&, const WorkTile&) {}
   DEVICE void begin(const Params&, const WorkTile&) {}
-
-  template <u32 COUNT> DEVICE void take(const float (&accumulators)[COUNT]) {
-    // A plain copy would let ptxas share registers between mainloops, and then serialise them all.
-    UNROLL for (u32 i = 0; i < BLOCK_M / 2; ++i) values[i] = i < COUNT ? accumulators[i] + 0.0f : 0;
-  }
 
   DEVICE void store(const Params& p, const WorkTile& tile) {
     NO_UNROLL for (u32 done = 0; done < round_up(tile.rows, M_STEP); done += ROWS) {
@@ -123,5 +140,4 @@ class DirectStoreEpilogue {
 
   DirectStoreBuffer& buffer;
   const u32 consumer;
-  float values[BLOCK_M / 2];
 };

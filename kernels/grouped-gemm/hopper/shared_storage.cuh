@@ -66,6 +66,7 @@ struct SharedStorage {
   Pipeline<SCALE_STAGES> scale_pipeline;  // only its empty barriers are used
   Pipeline<2> tile_pipeline;
   Barrier slice_barriers[2];
+  Barrier source_full[CONSUMERS];  // for an epilogue that loads into its boxes
   WorkTile tiles[2];
   Barrier gathered[RELAYS ? STAGES : 1];  // this block's part of a stage has landed
   MaximaMailbox maxima;
@@ -79,6 +80,7 @@ struct SharedStorage {
     tile_pipeline.init(1, 1 + LOADER_WARPS + REALIGNING_WARPS + CONSUMER_WARPS);
     if (EXCHANGES_MAXIMA) maxima.pipeline.init(1, CONSUMER_WARPS);
     if (SPLITS_K) UNROLL for (Barrier& barrier : slice_barriers) barrier.init(slices() * CONSUMER_WARPS);
+    if (ACCUMULATE) UNROLL for (Barrier& barrier : source_full) barrier.init(1);
     Barrier::publish();
   }
 };

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
+use fusewire_bench::foreign::Neighbour;
 use fusewire_bench::host;
 use fusewire_bench::jobs::{self, Job, Stream};
 use fusewire_bench::timing::{self, Rotation};
@@ -48,7 +49,9 @@ fn time_kernels(stream: &Stream, workload: &Workload, backend: &str, checked: bo
     let bytes = workload.least_bytes()?;
     let before = allocated_bytes(stream)?;
     let rotation = Rotation::new(stream, bytes, || jobs::build(stream, workload, backend))?;
+    let neighbour = workload.optional_number("held_sms")?.map(Neighbour::start).transpose()?;
     let [min, _, _, _, us, _, _, _, max] = rotation.microseconds()?;
+    neighbour.map_or(Ok(()), |neighbour| neighbour.stop(stream))?;
     if checked {
         rotation.check()?;
     }

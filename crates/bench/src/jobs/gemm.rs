@@ -1,4 +1,4 @@
-//! Grouped GEMMs with a BF16 output.
+//! Grouped GEMMs that overwrite a BF16 output, or add to one in BF16 or F32.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 use fusewire_core::kernel::group_ranges;
 use fusewire_grouped_gemm::reference::Product;
 use fusewire_grouped_gemm::*;
-use fusewire_testkit::{compare, device_normal, download_block};
+use fusewire_testkit::{compare, device_normal, device_normal_of, download_block};
 use fusewire_transpose::{Cast, Dequantize};
 use rayon::prelude::*;
 
@@ -16,19 +16,26 @@ use crate::workloads::Workload;
 
 /// One pass over routed tokens and stacked weights.
 pub struct Gemm {
+    operation: Operation,
+    out: DeviceTensor,
+    /// The workspace, if CUTLASS is to multiply.
+    #[cfg(feature = "cutlass")]
+    cutlass: Option<cudarc::driver::CudaSlice<u8>>,
+}
+
+/// All but the output.
+struct Operation {
     pass: Pass,
     inputs: [Input; 2],
     /// The inputs in FP8, if that is what is multiplied.
     quantized: Option<[Quantized<DeviceTensor>; 2]>,
     /// Copies of the 16-bit inputs that start some elements past an aligned address, if those are multiplied.
     shifted: Option<[Shifted; 2]>,
-    out: DeviceTensor,
     sizes: Vec<usize>,
     groups: Groups,
     config: Option<Config>,
-    /// The workspace, if CUTLASS is to multiply.
-    #[cfg(feature = "cutlass")]
-    cutlass: Option<cudarc::driver::CudaSlice<u8>>,
+    accumulate: bool,
+    sm_budget: Option<usize>,
 }
 
 pub(super) fn build(stream: &Stream, workload: &Workload, backend: &str) -> Result<Box<dyn Job>> {
@@ -39,16 +46,20 @@ pub(super) fn build(stream: &Stream, workload: &Workload, backend: &str) -> Resu
         "dgrad" => (Pass::Dgrad, [normal(stream, rows, n)?, normal(stream, weight_rows, k)?]),
         _ => (Pass::Wgrad, [normal(stream, rows, n)?, normal(stream, rows, k)?]),
     };
-    let gemm = Gemm::new(stream, pass, inputs, sizes, workload.op.ends_with("_fp8"))?;
-    Ok(Box::new(Gemm {
-        shifted: workload.shift()?.map(|shift| Shifted::pair(stream, &gemm.inputs, shift)).transpose()?,
-        config: (backend == "fusewire-portable").then_some(Config::PORTABLE),
-        #[cfg(feature = "cutlass")]
-        cutlass: (backend == "fusewire-cutlass")
-            .then(|| cutlass_workspace(stream, sizes.len()))
-            .transpose()?,
-        ..gemm
-    }))
+    let mut gemm = Gemm::new(stream, pass, inputs, sizes, workload.op.ends_with("_fp8"))?;
+    let shifted = |shift| Shifted::pair(stream, &gemm.operation.inputs, shift);
+    gemm.operation.shifted = workload.shift()?.map(shifted).transpose()?;
+    gemm.operation.config = (backend == "fusewire-portable").then_some(Config::PORTABLE);
+    gemm.operation.sm_budget = workload.optional_number("sm_budget")?;
+    if let Some(dtype) = workload.accumulates_in()? {
+        gemm.out = device_normal_of(stream, Shape { dtype, ..gemm.out.shape() }, 1.0)?;
+        gemm.operation.accumulate = true;
+    }
+    #[cfg(feature = "cutlass")]
+    if backend == "fusewire-cutlass" {
+        gemm.cutlass = Some(cutlass_workspace(stream, sizes.len())?);
+    }
+    Ok(Box::new(gemm))
 }
 
 /// The parts of its inputs that a pass reads in FP8.
@@ -87,18 +98,42 @@ impl Gemm {
             Ok(out)
         };
         let quantized = if fp8 { Some([quantize(0)?, quantize(1)?]) } else { None };
+        let sizes = sizes.to_vec();
         Ok(Self {
-            pass,
-            inputs,
-            quantized,
-            shifted: None,
+            operation: Operation {
+                pass,
+                inputs,
+                quantized,
+                shifted: None,
+                sizes,
+                groups,
+                config: None,
+                accumulate: false,
+                sm_budget: None,
+            },
             out,
-            sizes: sizes.to_vec(),
-            groups,
-            config: None,
             #[cfg(feature = "cutlass")]
             cutlass: None,
         })
+    }
+}
+
+impl Operation {
+    fn gemm(&self) -> GroupedGemm<'_, 'static> {
+        let [r, c]: [Operand<'_>; 2] = match (&self.quantized, &self.shifted) {
+            (Some(inputs), _) => inputs.each_ref().map(|input| input.view().into()),
+            (None, Some(inputs)) => inputs.each_ref().map(|input| input.view().into()),
+            (None, None) => self.inputs.each_ref().map(|input| input.view().into()),
+        };
+        let mut gemm = match self.pass {
+            Pass::Forward => GroupedGemm::forward(r, c),
+            Pass::Dgrad => GroupedGemm::dgrad(r, c),
+            Pass::Wgrad => GroupedGemm::wgrad(r, c),
+        };
+        if let Some(config) = self.config {
+            gemm = gemm.config(config);
+        }
+        gemm.groups(&self.groups).accumulate(self.accumulate).sm_budget(self.sm_budget.unwrap_or(usize::MAX))
     }
 
     /// The values that an FP8 input stands for.
@@ -116,75 +151,8 @@ impl Gemm {
         Ok(values.into())
     }
 
-    /// Checks a rectangle of one group's output.
-    fn check_block(
-        &self,
-        stream: &Stream,
-        [r, c]: &[Input; 2],
-        group: usize,
-        tokens: &Range<usize>,
-        rows: Range<usize>,
-        cols: Range<usize>,
-    ) -> Result<()> {
-        let block = |tensor: &DeviceTensor, start: usize, rows: &Range<usize>, cols: &Range<usize>| {
-            download_block(stream, tensor, start + rows.start..start + rows.end, cols.clone())
-        };
-        let depth = 0..r.shape().cols;
-        let (first, second, out_start) = match self.pass {
-            Pass::Forward => (
-                block(r, tokens.start, &rows, &depth)?,
-                block(c, group * self.out.shape().cols, &cols, &depth)?,
-                tokens.start,
-            ),
-            Pass::Dgrad => (
-                block(r, tokens.start, &rows, &depth)?,
-                block(c, group * depth.end, &depth, &cols)?,
-                tokens.start,
-            ),
-            Pass::Wgrad => (block(r, 0, tokens, &rows)?, block(c, 0, tokens, &cols)?, group * r.shape().cols),
-        };
-        let (product, got) =
-            (Product::new(self.pass, &first, &second)?, block(&self.out, out_start, &rows, &cols)?);
-        let extra = if self.quantized.is_some() { compare::FP8_SUM_ERROR } else { 0.0 };
-        got.values().enumerate().try_for_each(|(index, got)| {
-            let (row, col) = (index / cols.len(), index % cols.len());
-            let verdict = compare::sum_within_bound(
-                got,
-                DType::BF16,
-                product.get(row, col),
-                product.magnitude(row, col),
-                product.depth(),
-                extra,
-            );
-            judged(verdict, (group, rows.start + row, cols.start + col))
-        })
-    }
-}
-
-impl Job for Gemm {
-    fn launch(&mut self, stream: &Stream) -> fusewire_grouped_gemm::Result<()> {
-        let [r, c]: [Operand<'_>; 2] = match (&self.quantized, &self.shifted) {
-            (Some(inputs), _) => inputs.each_ref().map(|input| input.view().into()),
-            (None, Some(inputs)) => inputs.each_ref().map(|input| input.view().into()),
-            (None, None) => self.inputs.each_ref().map(|input| input.view().into()),
-        };
-        let mut gemm = match self.pass {
-            Pass::Forward => GroupedGemm::forward(r, c),
-            Pass::Dgrad => GroupedGemm::dgrad(r, c),
-            Pass::Wgrad => GroupedGemm::wgrad(r, c),
-        };
-        if let Some(config) = self.config {
-            gemm = gemm.config(config);
-        }
-        #[cfg(feature = "cutlass")]
-        if let Some(workspace) = &mut self.cutlass {
-            gemm = gemm.cutlass(workspace);
-        }
-        gemm.groups(&self.groups).run(stream, self.out.view_mut())
-    }
-
-    /// Three blocks of every group: its first corner, its last, and one that wanders.
-    fn check(&self, stream: &Stream) -> Result<()> {
+    /// Three blocks of every group: its first corner, its last, and one that wanders. `outputs` are from before and after.
+    fn check(&self, stream: &Stream, outputs: [&DeviceTensor; 2]) -> Result<()> {
         let [first, second] = directions(self.pass);
         let values = match &self.quantized {
             Some([r, c]) => [self.dequantized(stream, r, first)?, self.dequantized(stream, c, second)?],
@@ -197,8 +165,78 @@ impl Job for Gemm {
                     let start = len.saturating_sub(16) * percent / 100;
                     start..len.min(start + 16)
                 };
-                self.check_block(stream, &values, group, tokens, piece(rows), piece(self.out.shape().cols))
+                let ranges = [tokens.clone(), piece(rows), piece(outputs[1].shape().cols)];
+                self.check_block(stream, &values, outputs, group, ranges)
             })
         })
+    }
+
+    /// Checks a rectangle of one group's output.
+    fn check_block(
+        &self,
+        stream: &Stream,
+        [r, c]: &[Input; 2],
+        [before, out]: [&DeviceTensor; 2],
+        group: usize,
+        [tokens, rows, cols]: [Range<usize>; 3],
+    ) -> Result<()> {
+        let block = |tensor: &DeviceTensor, start: usize, rows: &Range<usize>, cols: &Range<usize>| {
+            download_block(stream, tensor, start + rows.start..start + rows.end, cols.clone())
+        };
+        let depth = 0..r.shape().cols;
+        let (first, second, out_start) = match self.pass {
+            Pass::Forward => (
+                block(r, tokens.start, &rows, &depth)?,
+                block(c, group * out.shape().cols, &cols, &depth)?,
+                tokens.start,
+            ),
+            Pass::Dgrad => (
+                block(r, tokens.start, &rows, &depth)?,
+                block(c, group * depth.end, &depth, &cols)?,
+                tokens.start,
+            ),
+            Pass::Wgrad => {
+                (block(r, 0, &tokens, &rows)?, block(c, 0, &tokens, &cols)?, group * r.shape().cols)
+            }
+        };
+        let (product, got) =
+            (Product::new(self.pass, &first, &second)?, block(out, out_start, &rows, &cols)?);
+        let before = self.accumulate.then(|| block(before, out_start, &rows, &cols)).transpose()?;
+        let extra = if self.quantized.is_some() { compare::FP8_SUM_ERROR } else { 0.0 };
+        got.values().enumerate().try_for_each(|(index, got)| {
+            let (row, col) = (index / cols.len(), index % cols.len());
+            let old = before.as_ref().map_or(0.0, |before| f64::from(before.get(row, col)));
+            let verdict = compare::sum_within_bound(
+                got,
+                out.shape().dtype,
+                old + product.get(row, col),
+                old.abs() + product.magnitude(row, col),
+                product.depth(),
+                extra,
+            );
+            judged(verdict, (group, rows.start + row, cols.start + col))
+        })
+    }
+}
+
+impl Job for Gemm {
+    fn launch(&mut self, stream: &Stream) -> fusewire_grouped_gemm::Result<()> {
+        let gemm = self.operation.gemm();
+        #[cfg(feature = "cutlass")]
+        if let Some(workspace) = &mut self.cutlass {
+            return gemm.cutlass(workspace).run(stream, self.out.view_mut());
+        }
+        gemm.run(stream, self.out.view_mut())
+    }
+
+    /// A sum depends on how often the graph was replayed, so that is checked by adding once more, to a copy.
+    fn check(&self, stream: &Stream) -> Result<()> {
+        if !self.operation.accumulate {
+            return self.operation.check(stream, [&self.out; 2]);
+        }
+        let mut sum = DeviceTensor::zeros(stream, self.out.shape())?;
+        stream.memcpy_dtod(self.out.bytes(), &mut sum.bytes_mut())?;
+        self.operation.gemm().run(stream, sum.view_mut())?;
+        self.operation.check(stream, [&self.out, &sum])
     }
 }

@@ -45,11 +45,12 @@ impl TensorMap {
         box_rows: usize,
     ) -> Result<Self> {
         use sys::CUtensorMapDataType::{
-            CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16, CU_TENSOR_MAP_DATA_TYPE_UINT32,
+            CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
         };
 
+        // Only a store that adds looks at more than the width.
         let element = match dtype.bits() {
-            32 => CU_TENSOR_MAP_DATA_TYPE_UINT32,
+            32 => CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
             16 => CU_TENSOR_MAP_DATA_TYPE_UINT16,
             _ => CU_TENSOR_MAP_DATA_TYPE_UINT8,
         };

@@ -42,6 +42,7 @@ impl<'a> Selected<'a> {
         product: Product,
         operands: [(&'static str, Bound); 3],
         groups: GroupsRecord,
+        sms: usize,
     ) -> Result<()> {
         let device = *call.device();
         let entry = entry(product, operands[0].0, device.arch)?;
@@ -75,7 +76,7 @@ impl<'a> Selected<'a> {
             accumulate: product.accumulate.into(),
             workspace: call.write_buffer("workspace", self.0, needed)?,
             stream: stream.cu_stream(),
-            multiprocessors: device.multiprocessors as u32,
+            multiprocessors: sms as u32,
         };
         (entry.load)().result()?;
         if call.is_warming_up() {

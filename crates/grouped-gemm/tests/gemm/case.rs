@@ -33,6 +33,7 @@ pub struct Case {
     pub accumulate: bool,
     pub placements: [Placement; 2],
     pub config: Option<Config>,
+    pub sm_budget: usize,
     pub bad_offsets: Option<Vec<i32>>,
     /// A group whose inputs are all NaN.
     pub nan_group: Option<usize>,
@@ -69,6 +70,7 @@ impl Case {
             accumulate: false,
             placements: [Placement::Dense; 2],
             config: None,
+            sm_budget: usize::MAX,
             bad_offsets: None,
             nan_group: None,
         }
@@ -320,7 +322,7 @@ impl Case {
             if let Some(config) = self.config {
                 gemm = gemm.config(config);
             }
-            let gemm = workspace.select(gemm).accumulate(self.accumulate);
+            let gemm = workspace.select(gemm).accumulate(self.accumulate).sm_budget(self.sm_budget);
             if only_plan {
                 if self.is_supported(sides) {
                     self.check_plan(gemm.plan(stream, out).unwrap(), wanted);

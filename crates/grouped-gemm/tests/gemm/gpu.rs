@@ -10,6 +10,7 @@ use crate::library::{Library, on_every_library};
 on_every_library!(
     every_routing,
     few_rows_and_many,
+    a_small_sm_budget_gives_each_block_many_tiles,
     odd_shapes_and_placements,
     outputs_biases_gelu_and_accumulation,
     f16_in_every_pass,
@@ -68,6 +69,20 @@ fn few_rows_and_many(library: Library) {
     in_every_pass(library, |pass, formats| {
         [(1, 127), (8, 15), (16, 10027)]
             .map(|(groups, rows)| Case::new(pass, formats, &split(groups, rows), 512, 128))
+    });
+}
+
+/// So each epilogue meets the next tile's mainloop, which may be lower, higher or empty.
+fn a_small_sm_budget_gives_each_block_many_tiles(library: Library) {
+    in_every_pass(library, |pass, formats| {
+        let sizes = [250, 0, 1, 130, 64, 190, 0, 700];
+        let plain = Case { sm_budget: 14, ..Case::new(pass, formats, &sizes, 448, 400) };
+        let mut cases = vec![Case { accumulate: true, ..plain.clone() }];
+        if pass != Pass::Dgrad {
+            cases.push(Case { output: DType::F32, accumulate: pass == Pass::Wgrad, ..plain.clone() });
+        }
+        cases.push(Case { bias: takes_bias(library, &plain), ..plain });
+        cases
     });
 }
 
@@ -336,6 +351,7 @@ fn bad_input_is_refused_with_the_output_untouched() {
     refuse(forward().groups(&groups).dbias(bias.view_mut()), "dbias", Rule::Value);
     refuse(forward().groups(&groups).gelu(bias.view_mut()), "saved", Rule::DType);
     refuse(forward().groups(&groups).config(no_band), "config", Rule::Value);
+    refuse(forward().groups(&groups).sm_budget(1), "sm_budget", Rule::Value);
     refuse(GroupedGemm::forward(x8.view(), w.view()).groups(&groups), "weights", Rule::DType);
     for (scaling, grouping, argument, rule) in [
         (Scaling::Block128x128, Grouping::Stacked(2), "x", Rule::Value),
