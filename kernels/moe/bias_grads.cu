@@ -20,7 +20,7 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-constexpr u32 LANES = 8, STRIP = 8 * LANES, ROW_STEP = THREADS / LANES, IN_FLIGHT = 4;
+constexpr u32 LANES = 8, STRIP = 8 * LANES, ROW_STEP = THREADS / LANES, IN_FLIGHT = 8;
 
 struct Summand {
   Line<TYPE> line;
@@ -55,10 +55,13 @@ DEVICE void store_sums(const Params& p, u32 expert, u32 strip, const float (&own
   p.out.store_at(expert, col, p.accumulate ? p.out.at(expert, col) + total : total);
 }
 
-// Blocks that run together have the same columns, so a token comes from L2 for all its experts but one.
+// Blocks that run together have the same columns of the tokens, so a token comes from L2 for all its experts but one.
+// Routed rows are read only once, and memory is faster if those blocks have the same rows.
 extern "C" __global__ __launch_bounds__(THREADS) void bias_grads(const __grid_constant__ Params p) {
   await_earlier_kernels();
-  const u32 expert = blockIdx.x % p.groups.count, strip = blockIdx.x / p.groups.count;
+  const u32 strips = gridDim.x / p.groups.count;
+  const u32 expert = p.row_tokens ? blockIdx.x % p.groups.count : blockIdx.x / strips;
+  const u32 strip = p.row_tokens ? blockIdx.x / p.groups.count : blockIdx.x % strips;
   const u32 col = strip * STRIP + threadIdx.x % LANES * 8;
   const u32 start = p.groups.offsets[expert], end = min(u32(p.groups.offsets[expert + 1]), p.groups.rows);
 

@@ -254,7 +254,7 @@ impl Request {
         let is_fp8 = self.problem.dtype.bits() == 8;
         match self.swiglu {
             None => (Epilogue::TmaStore, None),
-            // The FP8 mainloop leaves no registers for what the 16-bit epilogues load ahead.
+            // The 16-bit epilogues take only swapped tiles, and load their row scales into registers that FP8 lacks.
             Some(_) if is_fp8 && !self.quantizes => (Epilogue::TmaStore, Some(Obstacle::Fp8Swiglu)),
             Some(false) => (Epilogue::TmaStore, Some(Obstacle::PartialSwiglu)),
             Some(true) if self.quantizes && is_fp8 && !self.b_line_scales => (Epilogue::SwigluCodes, None),

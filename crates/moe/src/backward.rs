@@ -78,7 +78,7 @@ impl<'s, 'g> Backward<'s, 'g> {
             None => buffers.operand(Dproduct, needs.dproduct)?,
         };
         if needs.dproduct.contains(&Columnwise) {
-            let x = steps.routed(*x, X, &[Columnwise])?;
+            let x = steps.routed(*x, XAgain, &[Columnwise])?;
             for (out, is_up) in [(&mut out.dgate_proj, false), (&mut out.dup, true)] {
                 out.iter_mut().try_for_each(|out| wgrad(experts.up_wgrad(dproduct, x, is_up), out))?;
             }

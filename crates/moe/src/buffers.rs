@@ -89,6 +89,11 @@ impl<'a> Buffers<'a> {
         Ok([first, first + 16].map(|start| unsafe { Buffer::from_raw(start, 2) }))
     }
 
+    /// Whether there is room for an activation in 16 bits.
+    pub fn has(&self, activation: Activation) -> bool {
+        self.memory().place(activation, None).is_some()
+    }
+
     /// Whether an activation is kept for the backward pass.
     pub fn saves(&self, activation: Activation) -> bool {
         self.start(activation, None).0 == Home::Saved
@@ -142,7 +147,7 @@ impl<'a> Buffers<'a> {
         directions: &[Direction],
         view: impl Fn(Form, usize, Shape) -> Result<T>,
     ) -> Result<Quantized<T>> {
-        let layout = self.extents.layout(activation, directions)?;
+        let layout = self.extents.layout(activation)?;
         directions.iter().try_fold(Quantized::new(layout), |codes, &direction| {
             let mut skip = 0;
             let mut next =
@@ -169,8 +174,12 @@ impl<'a> Buffers<'a> {
         unsafe { TensorMut::from_raw(start + skip as u64, shape, shape.cols) }
     }
 
+    fn memory(&self) -> &Memory {
+        &self.memories[usize::from(!self.fuses_casts)]
+    }
+
     fn start(&self, activation: Activation, form: Form) -> (Home, u64) {
-        let place = self.memories[usize::from(!self.fuses_casts)].place(activation, form);
+        let place = self.memory().place(activation, form).expect("a pass uses only what its table lists");
         let buffer = match place.home() {
             Home::Saved => self.saved,
             Home::Workspace => self.workspace,

@@ -70,6 +70,7 @@ pub(crate) enum Activation {
     Dy,
     Dproduct,
     UnitsAgain,
+    XAgain,
     DgateParts,
     Dx,
     /// Room in each pass for rows in 16 bits that last one step: routed tokens before their cast to MXFP8 or NVFP4, and
@@ -84,7 +85,7 @@ pub(crate) type Form = Option<Direction>;
 /// A tensor, the step that writes it, and the steps that read it, in order.
 type Uses = (Activation, Form, Step, &'static [Step]);
 
-/// The products gather `x` and `dy` themselves.
+/// The products gather `x` and `dy` themselves, unless there are `COPIES`.
 const IN_16_BITS: &[Uses] = &[
     (Product, None, Up, &[Up, DownDgrad]),
     (Units, None, Up, &[Down]),
@@ -110,12 +111,16 @@ const IN_FP8: &[Uses] = &[
     (UnitsAgain, Some(Columnwise), CastUnitsAgain, &[DownWgrad]),
     (Dproduct, Some(Columnwise), CastDproduct, &[UpWgrad]),
     (Dproduct, Some(Rowwise), CastDproduct, &[UpDgrad]),
-    (X, Some(Columnwise), DispatchXAgain, &[UpWgrad]),
+    (XAgain, Some(Columnwise), DispatchXAgain, &[UpWgrad]),
     (Dx, None, UpDgrad, &[UpDgrad]),
 ];
 
-/// A product that expands its weights has no issue slots left to gather. These copies lie where `Y` and `Dx` will.
-const WEIGHTS_ONLY: &[Uses] = &[(X, None, DispatchX, &[Up]), (Dy, None, DispatchDy, &[DownDgrad, DownWgrad])];
+/// Those of `x` lie where `Y` and `Dx` will.
+const COPIES: &[Uses] = &[
+    (X, None, DispatchX, &[Up]),
+    (Dy, None, DispatchDy, &[DownDgrad, DownWgrad]),
+    (XAgain, None, DispatchXAgain, &[UpWgrad]),
+];
 
 /// MXFP8 and NVFP4 have these too.
 const MICROSCALED: &[Uses] = &[(Wide, None, DispatchX, &[Down]), (WideAgain, None, DispatchDy, &[UpDgrad])];
@@ -152,8 +157,9 @@ impl Extents {
     fn table(&self) -> impl Iterator<Item = &'static Uses> {
         let [forward, backward] = self.quantizations.map(|own| {
             let [common, extra] = match own {
-                Quantization::None => [IN_16_BITS, &[]],
-                Quantization::WeightsOnly => [IN_16_BITS, WEIGHTS_ONLY],
+                Quantization::None if !self.copying_pays() => [IN_16_BITS, &[]],
+                // A product that expands its weights has no issue slots left to gather.
+                Quantization::None | Quantization::WeightsOnly => [IN_16_BITS, COPIES],
                 Quantization::Fp8 => [IN_FP8, &[]],
                 Quantization::Mxfp8 | Quantization::Nvfp4 => [IN_FP8, MICROSCALED],
             };
@@ -163,9 +169,15 @@ impl Extents {
         forward.filter(is_forward).chain(backward.filter(move |uses| !is_forward(uses)))
     }
 
+    /// A gather slows high tiles by a share of their time, while a copy costs the same however wide the experts are. With
+    /// few rows for each expert, the time goes to the weights.
+    fn copying_pays(&self) -> bool {
+        self.inner >= 1024 && self.rows / 64 >= self.experts
+    }
+
     pub fn shape(&self, activation: Activation) -> Shape {
         let (dtype, cols) = match activation {
-            X | Y | Dy | Dx | Wide | WideAgain => (self.dtype, self.hidden),
+            X | XAgain | Y | Dy | Dx | Wide | WideAgain => (self.dtype, self.hidden),
             Product | Dproduct => (self.dtype, self.width),
             Units | UnitsAgain => (self.dtype, self.inner),
             DgateParts => (DType::F32, self.dgate_parts()[1].end),
@@ -180,11 +192,11 @@ impl Extents {
         [0..of_units, of_units..of_units + of_bias]
     }
 
-    pub fn layout(&self, activation: Activation, directions: &[Direction]) -> Result<Layout> {
+    pub fn layout(&self, activation: Activation) -> Result<Layout> {
         if self.quantizations[0].is_microscaled() {
             return self.quantizations[0].layout(self.shape(activation), Grouping::Routed(self.experts));
         }
-        let is_input_of_wgrad = matches!((activation, directions), (X | UnitsAgain, [Columnwise]));
+        let is_input_of_wgrad = matches!(activation, XAgain | UnitsAgain);
         let scaling = if is_input_of_wgrad { self.recipe.wgrad_scaling() } else { Scaling::Block1x128 };
         fp8::routed_layout(self.shape(activation), scaling, self.experts)
     }
@@ -197,7 +209,7 @@ impl Extents {
             _ => {}
         }
         let Some(direction) = form else { return Ok(padded_len(self.shape(activation))) };
-        let layout = |recipe| Self { recipe, ..*self }.layout(activation, &[direction]);
+        let layout = |recipe| Self { recipe, ..*self }.layout(activation);
         let layouts = [layout(Recipe::Blockwise)?, layout(Recipe::TiledWgrad)?];
         let [of_lines, of_tiles] = layouts.map(|layout| padded_len(layout.scale_shape(direction)));
         let after_codes =
@@ -209,7 +221,7 @@ impl Extents {
     fn widened_len(&self, inputs: [Activation; 2], directions: &[Direction]) -> Result<usize> {
         let mut most = 0;
         for input in inputs {
-            let layout = self.layout(input, directions)?;
+            let layout = self.layout(input)?;
             most =
                 directions.iter().map(|&direction| workspace_len(layout, direction)).fold(most, usize::max);
         }
@@ -321,9 +333,8 @@ impl Memory {
         own.map(|place| place.bytes().end).max().unwrap_or(0)
     }
 
-    pub fn place(&self, activation: Activation, form: Form) -> &Place {
-        let mut all = self.places.iter().flatten();
-        all.find(|place| place.tensor == (activation, form)).expect("a pass uses only what its table lists")
+    pub fn place(&self, activation: Activation, form: Form) -> Option<&Place> {
+        self.places.iter().flatten().find(|place| place.tensor == (activation, form))
     }
 }
 
@@ -361,7 +372,7 @@ mod tests {
         /// What the views' safety rests on.
         #[test]
         fn tensors_that_are_live_together_are_disjoint_and_in_their_buffers(
-            extents in [0..999usize, 1..9usize, 0..300usize, 0..300usize], fuses_casts: bool,
+            extents in [0..999usize, 1..9usize, 0..300usize, 0..2000usize], fuses_casts: bool,
             kind in proptest::sample::select(KINDS), purpose in proptest::sample::select(PURPOSES),
         ) {
             let memory = sizes(extents, kind).place(purpose, fuses_casts);
@@ -387,7 +398,7 @@ mod tests {
                 .map(|home| sizes.len(Purpose::of_training(frozen), home).div_ceil(1 << 20))
         };
         let kinds = [(BF16, false), (BF16, true), (FP8, false), (FP8, true)];
-        assert_eq!(kinds.map(mib), [[288, 451], [192, 451], [254, 415], [192, 355]]);
+        assert_eq!(kinds.map(mib), [[192, 448], [192, 448], [192, 588], [192, 355]]);
     }
 
     #[test]

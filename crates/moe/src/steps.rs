@@ -8,7 +8,7 @@ use fusewire_grouped_gemm::{GroupedGemm, Operand, Swiglu};
 use crate::buffers::Buffers;
 use crate::memory::Activation::{self, *};
 use crate::quantization::{Rounding, cast_rows};
-use crate::{Combine, Experts, Quantization, Routing, dispatch, dispatch_codes};
+use crate::{Combine, Experts, Routing, dispatch, dispatch_codes};
 
 /// All that a step of either pass works with.
 pub(crate) struct Steps<'s> {
@@ -62,8 +62,8 @@ impl Steps<'_> {
         self.experts.activation(swiglu).row_scales(self.routing.row_gates())
     }
 
-    /// The routed rows of `tokens`, as an input of a product. In 16 bits the product gathers them. FP8 routes them in the
-    /// cast, to these directions of the codes of `activation`.
+    /// The routed rows of `tokens`, as an input of a product. In 16 bits they are copied, or else the product gathers them. FP8
+    /// routes them in the cast, to these directions of the codes of `activation`.
     pub fn routed<'t>(
         &'t self,
         tokens: Tensor<'t>,
@@ -71,7 +71,7 @@ impl Steps<'_> {
         directions: &[Direction],
     ) -> Result<Operand<'t>> {
         let Self { stream, routing, buffers, .. } = self;
-        if buffers.quantization() == Quantization::WeightsOnly && directions.contains(&Rowwise) {
+        if buffers.has(activation) && !directions.is_empty() {
             dispatch(stream, tokens, routing, buffers.write(activation)?)?;
             return buffers.operand(activation, directions);
         }

@@ -225,6 +225,15 @@ fn outputs_and_gradients_agree_with_fp64() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn experts_so_wide_that_their_tokens_are_copied_agree_with_fp64() {
+    let problem = Problem::new(DType::BF16, 300, 2, 4, 128, 1024);
+    let mut buffers = Buffers::new(&problem, false, Placement::Strided);
+    buffers.step(false).unwrap();
+    judge(&buffers.results(), &problem.exact(), LAYER_ERROR, "copied");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn weight_gradients_accumulate_in_f32() {
     let problem = Problem::new(DType::BF16, 300, 2, 4, 128, 64);
     let (mut buffers, mut wanted) = (Buffers::new(&problem, false, Placement::Dense), problem.exact());
