@@ -21,6 +21,8 @@ pub struct Workload {
     pub name: String,
     /// The operation.
     pub op: String,
+    /// That of `fprop`, `dgrad` or `wgrad`, if it is not BF16.
+    pub format: Option<Format>,
     routing: Option<String>,
     /// What the routing's sizes are multiplied by.
     times: Option<usize>,
@@ -34,6 +36,31 @@ pub struct Workload {
     accumulate: Option<String>,
     #[serde(flatten)]
     numbers: HashMap<String, serde_json::Value>,
+}
+
+/// What is quantized in a product, and how.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    /// The weights alone, to MXFP4.
+    Mxfp4Weights,
+    /// The weights alone, to NVFP4.
+    Nvfp4Weights,
+    /// Both inputs, to NVFP4.
+    Nvfp4,
+    /// Both inputs, to MXFP8.
+    Mxfp8,
+}
+
+impl Format {
+    /// The bits of an element of the first input, and of the second.
+    pub fn bits(self) -> [usize; 2] {
+        match self {
+            Self::Mxfp4Weights | Self::Nvfp4Weights => [16, 4],
+            Self::Nvfp4 => [4; 2],
+            Self::Mxfp8 => [8; 2],
+        }
+    }
 }
 
 /// The workloads in `file`, or the project's own.
@@ -176,6 +203,16 @@ impl Workload {
             let (hidden, tokens) = (self.number("hidden")?, rows / self.number("top_k")?.max(1));
             return Ok(hidden.saturating_mul(12 * self.sizes()?.len() * self.number("inner")? + 8 * tokens));
         }
+        if let Some([first, second]) = self.format.map(Format::bits) {
+            let (n, k) = (self.number("n")?, self.number("k")?);
+            let (x, weights, y) = (rows * k, self.sizes()?.len() * n * k, rows * n);
+            let [a, b, out] = match self.op.as_str() {
+                "fprop" => [x, weights, y],
+                "dgrad" => [y, weights, x],
+                _ => [y, x, weights],
+            };
+            return Ok((first * a + second * b) / 8 + 2 * out);
+        }
         if self.is_gemm() {
             let (n, k, used) = (
                 self.number("n")?,
@@ -210,7 +247,11 @@ impl Workload {
     pub fn is_layer(&self) -> bool {
         matches!(
             self.op.as_str(),
-            "moe_layer" | "moe_layer_fp8" | "moe_layer_fp8_blockwise" | "moe_layer_fp8_cast"
+            "moe_layer"
+                | "moe_layer_fp8"
+                | "moe_layer_fp8_blockwise"
+                | "moe_layer_fp8_cast"
+                | "moe_layer_nvfp4_cast"
         )
     }
 

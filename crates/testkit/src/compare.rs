@@ -130,6 +130,8 @@ pub const FP8_SUM_ERROR: f64 = 1.0 / 512.0;
 pub const LAYER_ERROR: f64 = 1.0 / 64.0;
 /// See [`LAYER_ERROR`].
 pub const FP8_LAYER_ERROR: f64 = 3.0 / 16.0;
+/// See [`LAYER_ERROR`].
+pub const NVFP4_LAYER_ERROR: f64 = 9.0 / 16.0;
 
 /// In every row, the norm of the error is within `bound` of the norm of the wanted row, or of a typical row if that
 /// is more. A row of zeros is exact. Returns the worst ratio.

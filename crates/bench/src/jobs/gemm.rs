@@ -17,7 +17,7 @@ use crate::workloads::Workload;
 /// One pass over routed tokens and stacked weights.
 pub struct Gemm {
     operation: Operation,
-    out: DeviceTensor,
+    pub(super) out: DeviceTensor,
     /// The workspace, if CUTLASS is to multiply.
     #[cfg(feature = "cutlass")]
     cutlass: Option<cudarc::driver::CudaSlice<u8>>,

@@ -5,6 +5,7 @@ pub mod exchange;
 pub mod gemm;
 pub mod hadamard;
 pub mod moe;
+mod narrow;
 pub mod padding;
 pub mod router;
 pub mod serve;
@@ -44,6 +45,7 @@ pub trait Job {
 /// Our ways of running `workload`, by the names that results give them. The first is what a caller gets by default.
 pub fn backends(workload: &Workload) -> &'static [&'static str] {
     match workload.op.as_str() {
+        _ if workload.format.is_some() => &["fusewire"],
         "pad" | "unpad" if workload.is_routed() => &["fusewire", "fusewire-list"],
         "fprop" | "dgrad" | "wgrad" if cfg!(feature = "cutlass") => {
             &["fusewire", "fusewire-portable", "fusewire-cutlass"]
@@ -74,6 +76,9 @@ pub fn build(stream: &Stream, workload: &Workload, backend: &str) -> Result<Box<
         _ if workload.is_layer() => Ok(Box::new(moe::Step::new(stream, workload)?)),
         _ if workload.is_served() => {
             Ok(Box::new(serve::Serve::new(stream, workload, backend == "fusewire-invariant")?))
+        }
+        "fprop" | "dgrad" | "wgrad" if let Some(format) = workload.format => {
+            narrow::build(stream, workload, format)
         }
         _ if workload.is_gemm() => gemm::build(stream, workload, backend),
         op => bail!("Fusewire has no operation \"{op}\""),

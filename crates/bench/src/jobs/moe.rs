@@ -22,11 +22,13 @@ pub struct Step {
     routing: Routing,
     config: ExpertsConfig,
     parameters: Parameters<DeviceTensor>,
-    /// The weights in FP8, if that is what is multiplied.
+    /// The weights' codes, if those are what is multiplied.
     quantized: Option<[Quantized<DeviceTensor>; 2]>,
     /// Whether every step casts them again.
     casts_weights: bool,
     recipe: Recipe,
+    /// Of NVFP4's stochastic rounding.
+    state: CudaSlice<u64>,
     x: DeviceTensor,
     dy: DeviceTensor,
     y: DeviceTensor,
@@ -133,7 +135,7 @@ fn with_biases<'a>(gradients: Gradients<'a>, dbiases: &'a mut Option<[DeviceTens
 
 impl Step {
     /// The layer of a `moe_layer` workload. `moe_layer_fp8` takes the faster recipe, and `moe_layer_fp8_blockwise` the
-    /// default. Only `moe_layer_fp8_cast` has the weights' cast on the clock.
+    /// default. Only `moe_layer_fp8_cast` and `moe_layer_nvfp4_cast` have the weights' cast on the clock.
     pub fn new(stream: &Stream, workload: &Workload) -> Result<Self> {
         let (sizes, top_k) = (workload.sizes()?, workload.number("top_k")?);
         let (experts, hidden, inner) = (sizes.len(), workload.number("hidden")?, workload.number("inner")?);
@@ -146,13 +148,22 @@ impl Step {
         [config.transposed, config.up_bias, config.down_bias] = [workload.is_gpt_oss()?; 3];
         let parameters = Parameters::random(stream, &config)?;
         let [up, down] = &parameters.weights;
+        config.quantization = match &workload.op {
+            op if op.contains("_fp8") => Quantization::Fp8,
+            op if op.contains("_nvfp4") => Quantization::Nvfp4,
+            _ => Quantization::None,
+        };
         let quantize = |stack: &DeviceTensor| -> Result<Quantized<DeviceTensor>> {
-            let mut out = Quantized::zeros(stream, weights_layout(stack.shape(), experts)?, Direction::BOTH)?;
+            let mut out = Quantized::zeros(
+                stream,
+                config.quantization.weights_layout(stack.shape(), experts)?,
+                Direction::BOTH,
+            )?;
             quantize_weights(stream, stack.view(), out.view_mut())?;
             Ok(out)
         };
-        let fp8 = workload.op.contains("_fp8");
-        let quantized = if fp8 { Some([quantize(up)?, quantize(down)?]) } else { None };
+        let is_plain = config.quantization == Quantization::None;
+        let quantized = if is_plain { None } else { Some([quantize(up)?, quantize(down)?]) };
         let layer = parameters.layer(&routing, &quantized)?;
         let of_tokens = || device_normal(stream, tokens, hidden);
         Ok(Self {
@@ -166,6 +177,7 @@ impl Step {
             dparameters: Parameters::random(stream, &config)?,
             saved: layer.saved(stream)?,
             workspace: layer.workspace(stream)?,
+            state: stream.clone_htod(&[1, 0, 2, 0])?,
             routing,
             config,
             parameters,
@@ -282,7 +294,11 @@ impl Job for Step {
             }
         }
         self.routing.update(stream, &self.ids, &self.gates)?;
-        let layer = self.parameters.layer(&self.routing, &self.quantized)?.recipe(self.recipe);
+        let layer = self
+            .parameters
+            .layer(&self.routing, &self.quantized)?
+            .recipe(self.recipe)
+            .stochastic(&self.state);
         let Parameters { weights: [dup, ddown], biases: dbiases } = &mut self.dparameters;
         layer.forward(stream, self.x.view(), self.y.view_mut(), &mut self.saved, &mut self.workspace)?;
         let gradients =
@@ -293,7 +309,11 @@ impl Job for Step {
 
     fn check(&self, stream: &Stream) -> Result<()> {
         let (ids, gates) = (stream.clone_dtoh(&self.ids)?, stream.clone_dtoh(&self.gates)?);
-        let bound = if self.quantized.is_some() { compare::FP8_LAYER_ERROR } else { compare::LAYER_ERROR };
+        let bound = match self.config.quantization {
+            Quantization::None => compare::LAYER_ERROR,
+            Quantization::Nvfp4 => compare::NVFP4_LAYER_ERROR,
+            _ => compare::FP8_LAYER_ERROR,
+        };
         self.check_tokens(stream, &ids, &gates, bound)?;
         self.check_weights(stream, &ids, &gates, bound)
     }

@@ -3,12 +3,9 @@
 use fusewire_hadamard::DEFAULT_SIGNS;
 use fusewire_moe::reference::QuantizedStep;
 use fusewire_moe::*;
-use fusewire_testkit::compare::{FP8_LAYER_ERROR, assert_refused};
+use fusewire_testkit::compare::{FP8_LAYER_ERROR, NVFP4_LAYER_ERROR, assert_refused};
 
 use crate::problem::{Problem, judge};
-
-/// Like [`FP8_LAYER_ERROR`], for four bits.
-const NVFP4_LAYER_ERROR: f64 = 0.5;
 
 /// Each way to train: its quantization, its transform and its bound.
 const WAYS: [(Quantization, Option<u16>, f64); 3] = [

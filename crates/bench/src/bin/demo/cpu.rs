@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use fusewire_core::{DType, Direction, HostTensor, Shape, Shaped, padded_capacity};
 use fusewire_hadamard::DEFAULT_SIGNS;
 use fusewire_hadamard::reference::{inverse_rht, rht};
-use fusewire_moe::reference::{Routing, Step};
+use fusewire_moe::reference::{QuantizedStep, Routing, Step};
 use fusewire_moe::weights_layout;
 use fusewire_padding::reference::{pad_groups, unpad_groups};
 use fusewire_testkit::{normal, poison, poisoned_quantized};
@@ -65,6 +65,13 @@ pub fn run() -> Result<()> {
         };
         let got = Step::new(&routing, &through_fp8(&up)?, &through_fp8(&down)?, &x, &dy)?;
         Ok(relative_error(got.y, Step::new(&routing, &up, &down, &x, &dy)?.y))
+    })?;
+    step("moe", "gradient of up in NVFP4, against FP64", 0.5, || {
+        let got = QuantizedStep::nvfp4(Some(DEFAULT_SIGNS), &routing, &up, &down, &x, &dy)?.dup;
+        Ok(relative_error(
+            Vec::from_iter(got.values().map(f64::from)),
+            Step::new(&routing, &up, &down, &x, &dy)?.dup,
+        ))
     })?;
 
     let rows = gather(&x, &routing.row_tokens);

@@ -47,6 +47,11 @@ pub fn run(stream: &Stream, model: &str) -> Result<()> {
         let name = format!("route, forward and backward in {precision}");
         step(stream, "moe", &name, Work::Flops(layer.flops()?), Step::new(stream, layer)?)?;
     }
+    let mut nvfp4 = bf16.clone();
+    nvfp4.op = "moe_layer_nvfp4_cast".into();
+    let name = "the same in NVFP4, with the weights' cast";
+    step(stream, "moe", name, Work::Flops(nvfp4.flops()?), Step::new(stream, &nvfp4)?)?;
+
     let x = normal(stream, rows, hidden)?;
     let moving = |bytes_in_column: usize| Work::Bytes(bytes_in_column * hidden);
     let pad = Packed::new(stream, true, x.clone(), sizes, 128)?;
