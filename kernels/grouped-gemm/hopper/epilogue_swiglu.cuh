@@ -134,10 +134,14 @@ class SwigluBackwardEpilogue : public TmaStoreEpilogue {
       Box* const box = shared.epilogue[consumer].boxes + staged++ % EPILOGUE_STAGES;
       if (EPILOGUE_STAGES == 1) sync_named<WARPGROUP>(consumer);
       with_constant<BOX_ROWS, BLOCK_M>(top + 1, [&](auto end) { put(decltype(end)::VALUE / BOX_ROWS - 1, *box); });
-      Units::Inputs inputs[PASSES];
-      take_saved(stages, inputs);
+      if (SavedStage::PARTS > 1 && consumer == 1) stages.give_back(stages.borrow());
+      const u32 stage = stages.borrow();
       sync_named<WARPGROUP>(consumer);
-      if (column_of(tile, consumer * BOX_ROWS) < tile.problem.n) differentiate(p.swiglu, tile, top, box, inputs);
+      if (column_of(tile, consumer * BOX_ROWS) < tile.problem.n) {
+        differentiate(p.swiglu, tile, top, box, SavedStage::at(shared, stage));
+      }
+      stages.give_back(stage);
+      if (SavedStage::PARTS > 1 && consumer == 0) stages.give_back(stages.borrow());
     }
   }
 
@@ -148,26 +152,19 @@ class SwigluBackwardEpilogue : public TmaStoreEpilogue {
   static DEVICE u32 worker() { return threadIdx.x % WARPGROUP; }
   DEVICE u32 own_unit() const { return consumer * BOX_ROWS + threadIdx.x % SWIGLU_LANES * 8; }
 
-  // This thread's part of the next 64 rows. Their stage is then free for the next tile.
-  DEVICE void take_saved(StageReader& stages, Units::Inputs (&inputs)[PASSES]) const {
-    const auto pass_over = [&] { stages.give_back(stages.borrow()); };
-    if (SavedStage::PARTS > 1 && consumer == 1) pass_over();
-    const u32 stage = stages.borrow();
+  DEVICE void differentiate(const Swiglu& s, const WorkTile& tile, u32 top, Box* box, SavedStage& saved) {
+    Line<Half> dunits[PASSES];
+    Units::Inputs inputs[PASSES];
     UNROLL for (u32 pass = 0; pass < PASSES; ++pass) {
-      inputs[pass] = inputs_in<SavedStage::UNITS>(SavedStage::at(shared, stage).boxes, Scales::row_of(worker(), pass),
-                                                  own_unit() % SavedStage::UNITS);
+      const u32 row = Scales::row_of(worker(), pass);
+      dunits[pass] = line_in(box, row, own_unit() % BOX_ROWS);
+      inputs[pass] = inputs_in<SavedStage::UNITS>(saved.boxes, row, own_unit() % SavedStage::UNITS);
     }
-    stages.give_back(stage);
-    if (SavedStage::PARTS > 1 && consumer == 0) pass_over();
-  }
-
-  DEVICE void differentiate(const Swiglu& s, const WorkTile& tile, u32 top, Box* dunits, const Units::Inputs* inputs) {
     const u32 unit = tile.col + own_unit(), own_pass = threadIdx.x % SWIGLU_LANES;
     float scale_grad = 0;
     UNROLL for (u32 pass = 0; pass < PASSES; ++pass) {
       const u32 row = Scales::row_of(worker(), pass), token = tile.problem.start + tile.row + top + row;
-      const Line<Half> own = line_in(dunits, row, own_unit() % BOX_ROWS);
-      const Units::Grads grads = Units::backward(own, inputs[pass], row_scales.at(top, pass), s.clamp);
+      const Units::Grads grads = Units::backward(dunits[pass], inputs[pass], row_scales.at(top, pass), s.clamp);
       const bool exists = top + row < tile.rows;
       UNROLL for (u32 line = 0; line < Units::LINES; ++line) {
         store_line_if(exists, s.out.row(token), Units::column(tile.problem.n, unit, line), grads.product.lines[line]);

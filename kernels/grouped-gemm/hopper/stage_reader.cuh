@@ -56,6 +56,8 @@ class StageReader {
     if (PROMOTES) release_scales();
     return advance();
   }
+
+  // All that was read of it must have been used. A load that has only been issued could be overtaken by the next TMA copy.
   DEVICE void give_back(u32 stage) { __syncwarp(), release(stage); }
 
  private:
