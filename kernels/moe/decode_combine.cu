@@ -2,7 +2,6 @@
 // are loaded together with the ids that say which of them count. A thread has eight columns of one token.
 //
 // Constants: TYPE; BIAS.
-#include "common/dependent_launch.cuh"
 #include "common/line_io.cuh"
 #include "moe/router_output.cuh"
 

@@ -7,8 +7,7 @@
 class Epilogue {
  public:
   // Starts the loads that the mainloop hides.
-  DEVICE Epilogue(const Params& p, SharedStorage& shared, const Tile& tile, u32 consumer)
-      : shared(shared), consumer(consumer) {
+  DEVICE Epilogue(const Params& p, SharedStorage& shared, const Tile& tile, u32 consumer) : shared(shared) {
     UNROLL for (u32 i = 0; i < PASSES; ++i) {
       if (IS_UP && own_row(i) < tile.rows) gates[i] = p.router.gates.load(tile.pairs[own_row(i)]);
     }
@@ -22,10 +21,10 @@ class Epilogue {
     UNROLL for (u32 i = 0; HAS_BIAS && i < COUNT; ++i) accumulators[i] += Bias::decode(bias[i / 2 % 2], 0);
     sync_named<CONSUMER_THREADS>(0);
     // Each instruction moves this warp's 16 lines of 16 rows.
-    const u32 chunk = warp_id() % (WARPGROUP / WARP) * 2 + lane_id() / 8 % 2;
+    const u32 chunk = warp_id() * 2 + lane_id() / 8 % 2;
     UNROLL for (u32 run = 0; run < ceil_div(COUNT, 8); ++run) {
       const Line<TYPE> pairs = make_line<TYPE>([&](u32 j) { return accumulators[min(8 * run + j, COUNT - 1)]; });
-      stmatrix<true>(shared.product[consumer].chunk(16 * run + lane_id() / 16 * 8 + lane_id() % 8, chunk), pairs.words);
+      stmatrix<true>(shared.product[16 * run + lane_id() / 16 * 8 + lane_id() % 8][chunk], pairs.words);
     }
   }
 
@@ -47,9 +46,9 @@ class Epilogue {
 
   static DEVICE u32 own_row(u32 pass) { return pass * TOGETHER + threadIdx.x / ROW_THREADS; }
 
-  // The `index`-th eight of a row's 128 columns of the product.
+  // The `index`-th eight of a row's columns of the product.
   DEVICE Line<TYPE> product_line(u32 row, u32 index) const {
-    const uint4 chunk = shared.product[index / 8].chunk(row, index % 8);
+    const uint4 chunk = shared.product[row][index];
     return {chunk.x, chunk.y, chunk.z, chunk.w};
   }
 
@@ -60,8 +59,9 @@ class Epilogue {
       return product_line(row, index);
     } else {
       constexpr bool ALTERNATES = PROJECTION == Projection::Interleaved;
-      const Line<TYPE> lines[2] = {product_line(row, ALTERNATES ? 2 * index : index),
-                                   IS_GATED ? product_line(row, ALTERNATES ? 2 * index + 1 : index + 8) : Line<TYPE>{}};
+      const Line<TYPE> lines[2] = {
+          product_line(row, ALTERNATES ? 2 * index : index),
+          IS_GATED ? product_line(row, ALTERNATES ? 2 * index + 1 : index + LINES / 8) : Line<TYPE>{}};
       return make_line<TYPE>([&](u32 j) {
         const auto input = [&](u32 which) { return ALTERNATES ? lines[j / 4][j % 4 * 2 + which] : lines[which][j]; };
         return gate_at<Activation>(input(0), IS_GATED ? input(1) : 1, p.clamp).value() * gate;
@@ -70,7 +70,6 @@ class Epilogue {
   }
 
   SharedStorage& shared;
-  const u32 consumer;
   float gates[PASSES];
   u32 bias[2];
 };

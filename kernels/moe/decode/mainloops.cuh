@@ -20,7 +20,7 @@ class StageReader {
   DEVICE StageReader(SharedStorage& shared, u32 consumer)
       : shared(shared),
         consumer(consumer),
-        weights(&shared.stages[0].weights[consumer]),
+        weights(reinterpret_cast<Box*>(&shared.stages[0].weights[consumer])),
         tokens(reinterpret_cast<Box*>(shared.stages[0].tokens)) {}
 
   // Tiles are multiples of this high.

@@ -16,11 +16,14 @@ enum class Method {
   Cast,         // both in FP8, where all lines of a consumer have one scale
   CastByLines,  // likewise with any scales
   Expand,       // narrow weights are expanded to the tokens' type
+  Permute,      // likewise for four bits, in fewer instructions, which give K in another order
 };
 
 struct Absent;  // as a bias, scales or an activation
 
-constexpr u32 CONSUMERS = 2;  // warpgroups, each with a box of the weights' lines
+// A consumer is a warp for every 16 of its LINES of the weights. With wgmma that must be a warpgroup.
+constexpr u32 CONSUMERS = 2, CONSUMER_WARPS = LINES / 16;
+static_assert(LINES == BOX_ROWS || WEIGHT_TYPE::BITS == 4);
 
 struct Params {
   TensorMap maps[CONSUMERS];  // of each consumer's weights. They differ where gate and up are two tensors
@@ -33,7 +36,7 @@ struct Params {
   ScaleRule rule;
   u32 lines;       // of one expert in one tensor of weights
   u32 second_top;  // the column of the product at which the second consumer's tensor starts
-  u32 lead;        // how many k-blocks before its last a block releases the down projection
+  u32 is_ragged;   // whether a line of the weights can start inside the 256 bytes that L2 fetches at a time
   u32 unused[9];
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
@@ -41,10 +44,12 @@ static_assert(sizeof(Params) == PARAMS_BYTES);
 constexpr bool IS_UP = PROJECTION != Projection::Down;
 constexpr bool IS_GATED = PROJECTION == Projection::Halves || PROJECTION == Projection::Interleaved;
 constexpr bool CASTS = METHOD == Method::Cast || METHOD == Method::CastByLines;
+constexpr bool PERMUTES = METHOD == Method::Permute;
+constexpr bool IS_FP4 = WEIGHT_TYPE::BITS == 4;
 constexpr bool SCALED = !is_same<SCALE_TYPE, Absent>;
 
 constexpr u32 BLOCK_K = BOX_BYTES * 8 / WEIGHT_TYPE::BITS;
-constexpr u32 OUT_COLS = IS_GATED ? BOX_ROWS : CONSUMERS * BOX_ROWS;  // of a tile
+constexpr u32 OUT_COLS = IS_GATED ? LINES : CONSUMERS * LINES;  // of a tile
 
 DEVICE u32 k_blocks_of(const Params& p) { return ceil_div(p.input.cols, BLOCK_K); }
 
@@ -53,7 +58,6 @@ struct Tile {
   u32 expert, col;
   const u16* pairs;
   u32 rows;
-  bool is_last;  // of this block
 
   // Where a row's input is. The last row stands in for those past it.
   DEVICE const u8* input_row(const Params& p, u32 row) const {
@@ -61,10 +65,10 @@ struct Tile {
     return p.input.row(IS_UP ? p.router.gates.token_of(pair) : pair);
   }
 
-  // The first of a consumer's 64 columns of the product.
+  // The first of a consumer's columns of the product.
   DEVICE u32 product_col(const Params& p, u32 consumer) const {
     if (PROJECTION == Projection::Halves) return col + consumer * p.out.cols;
-    return (IS_GATED ? 2 * col : col) + consumer * BOX_ROWS;
+    return (IS_GATED ? 2 * col : col) + consumer * LINES;
   }
 
   // The line of its weights that gives that column.
@@ -73,5 +77,5 @@ struct Tile {
   }
 };
 
-// One of this consumer thread's two lines among its consumer's 64, from any of its accumulators.
-DEVICE u32 own_line(u32 accumulator) { return warp_id() % (WARPGROUP / WARP) * 16 + m_line_of(accumulator); }
+// One of this consumer thread's two lines among its consumer's, from any of its accumulators.
+DEVICE u32 own_line(u32 accumulator) { return warp_id() % CONSUMER_WARPS * 16 + m_line_of(accumulator); }

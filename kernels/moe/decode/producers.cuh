@@ -1,13 +1,14 @@
 // The warps that fill the stages. Each runs as far ahead as there are stages, across tiles.
 #pragma once
-#include "common/dependent_launch.cuh"
 #include "common/line_io.cuh"
 #include "moe/decode/shared_storage.cuh"
 
 DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
-// One warp streams the weights by TMA. Nothing else reads them, so L2 gives them up first.
+// One warp streams the weights by TMA. Nothing else reads them, so L2 gives them up first, unless it has fetched parts of
+// later k-blocks with them.
 DEVICE void load_weights(const Params& p, SharedStorage& shared) {
+  const CacheHint hint = p.is_ragged ? CacheHint::EvictNormal : CacheHint::EvictFirst;
   PipelineState<STAGES> state;
   shared.schedule.for_each_tile(p, [&](const Tile& tile) {
     const auto coord = [&](u32 i, u32 consumer) {
@@ -15,38 +16,43 @@ DEVICE void load_weights(const Params& p, SharedStorage& shared) {
       return TRANSPOSED ? Coord{line, k, tile.expert} : Coord{k, line, tile.expert};
     };
     NO_UNROLL for (u32 i = 0; i < k_blocks_of(p); ++i, state.advance()) {
-      if (IS_UP && tile.is_last && k_blocks_of(p) - i <= p.lead) release_next_kernel();
       shared.pipeline.producer_acquire(state);
       if (!elect_one()) continue;
       Barrier& full = shared.pipeline.full[state.index];
       full.arrive_expecting(sizeof(Stage::weights));
       UNROLL for (u32 consumer = 0; consumer < CONSUMERS; ++consumer) {
-        Box& box = shared.stages[state.index].weights[consumer];
-        tma_load<1>(box, p.maps[consumer], coord(i, consumer), full, CacheHint::EvictFirst);
+        Box& box = reinterpret_cast<Box&>(shared.stages[state.index].weights[consumer]);
+        tma_load<1>(box, p.maps[consumer], coord(i, consumer), full, hint);
       }
     }
   });
-  if (IS_UP) release_next_kernel();
 }
 
 // One warp brings their scales. Past the end of a line it writes zeros, which suit the codes that TMA puts there.
 DEVICE void load_scales(const Params& p, SharedStorage& shared) {
-  constexpr u32 TOGETHER = WARP / Window::WORDS, EACH = CONSUMERS * BOX_ROWS / TOGETHER;
+  constexpr u32 TOGETHER = WARP / Window::WORDS, EACH = CONSUMERS * LINES / TOGETHER;
   const u32 word = lane_id() % Window::WORDS, own = lane_id() / Window::WORDS;
   const u32 blocks = ceil_div(p.input.cols, BLOCK_K / Window::SCALES);
   PipelineState<STAGES> state;
   shared.schedule.for_each_tile(p, [&](const Tile& tile) {
     LineScales lines[EACH];
-    UNROLL for (u32 i = 0; i < EACH; ++i) lines[i] = {p, tile, i * TOGETHER / BOX_ROWS, i * TOGETHER % BOX_ROWS + own};
+    UNROLL for (u32 i = 0; i < EACH; ++i) lines[i] = {p, tile, i * TOGETHER / LINES, i * TOGETHER % LINES + own};
 
     NO_UNROLL for (u32 k_block = 0; k_block < k_blocks_of(p); ++k_block, state.advance()) {
-      const u32 bytes = Window::SCALES > 1 ? blocks - k_block * Window::SCALES : Window::BYTES;
+      // Copies this lane's word of each of its lines, of which `bytes_from(start)` are the line's own.
+      const auto copy = [&](auto bytes_from) {
+        UNROLL for (u32 i = 0; i < EACH; ++i) {
+          Window& window = shared.scales(state.index).lines[i * TOGETHER / LINES][i * TOGETHER % LINES + own];
+          const i32 start = word * Window::WORD_BYTES - lines[i].skew(k_block);
+          copy_word_async(window.words[word], lines[i].of(k_block) + start, bytes_from(start));
+        }
+      };
+      const i32 left = Window::SCALES > 1 ? blocks - k_block * Window::SCALES : Window::BYTES;
       shared.pipeline.producer_acquire(state);
-      UNROLL for (u32 i = 0; i < EACH; ++i) {
-        Window& window = shared.scales(state.index).lines[i * TOGETHER / BOX_ROWS][i * TOGETHER % BOX_ROWS + own];
-        const i32 start = word * Window::WORD_BYTES - lines[i].skew(k_block);
-        const u32 copied = min(max(i32(bytes) - start, 0), i32(Window::WORD_BYTES));
-        copy_word_async(window.words[word], lines[i].of(k_block) + start, copied);
+      if (left >= i32(sizeof(Window))) {
+        copy([](i32) { return Window::WORD_BYTES; });
+      } else {
+        copy([&](i32 start) { return min(max(left - start, 0), i32(Window::WORD_BYTES)); });
       }
       shared.pipeline.full[state.index].arrive_after_copies();
     }
@@ -56,29 +62,69 @@ DEVICE void load_scales(const Params& p, SharedStorage& shared) {
 
 // Two warps gather the tokens, eight lanes to a row. Rows that a tile lacks keep what they held, which only feeds sums
 // that are dropped.
-DEVICE void gather_tokens(const Params& p, SharedStorage& shared) {
-  constexpr u32 TOGETHER = 2 * WARP / 8, EACH = BLOCK_M / TOGETHER;
-  const u32 chunk = threadIdx.x % 8, own = threadIdx.x / 8 % TOGETHER;
-  PipelineState<STAGES> state;
-  shared.schedule.for_each_tile(p, [&](const Tile& tile) {
-    const u8* sources[EACH];
-    UNROLL for (u32 i = 0; i < EACH; ++i) { sources[i] = tile.input_row(p, i * TOGETHER + own) + 16 * chunk; }
-    NO_UNROLL for (u32 k = 0; k < p.input.cols; k += BLOCK_K, state.advance()) {
-      shared.pipeline.producer_acquire(state);
-      UNROLL for (u32 i = 0; i < EACH; ++i) {
-        if (i * TOGETHER + own >= tile.rows) break;
-        UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
-          // The swizzle repeats every eight rows.
-          uint4* target = &shared.stages[state.index].tokens[slab].chunk(own, chunk) + i * TOGETHER * (BOX_BYTES / 16);
-          const bool inside = k + slab * SLAB_K + 8 * chunk < p.input.cols;
-          copy_async_or_zero(*target, sources[i] + 2 * u64(k) + slab * BOX_BYTES, inside);
+class TokenGather {
+ public:
+  DEVICE explicit TokenGather(SharedStorage& shared) : shared(shared) {}
+
+  DEVICE void run(const Params& p) {
+    PipelineState<STAGES> state;
+    shared.schedule.for_each_tile(p, [&](const Tile& tile) {
+      const u8* sources[EACH];
+      UNROLL for (u32 i = 0; i < EACH; ++i) sources[i] = tile.input_row(p, i * TOGETHER + own_row()) + 16 * chunk();
+      NO_UNROLL for (u32 k = 0; k < p.input.cols; k += BLOCK_K, state.advance()) {
+        shared.pipeline.producer_acquire(state);
+        for_each_chunk({state.index, tile.rows}, [&](uint4& target, u32 i, u32 slab) {
+          const bool inside = k + slab * SLAB_K + 8 * chunk() < p.input.cols;
+          copy_async_or_zero(target, sources[i] + 2 * u64(k) + slab * BOX_BYTES, inside);
+        });
+        if (PERMUTES) {
+          permute_once_landed<1>();
+          in_flight = {state.index, tile.rows};
+        } else {
+          shared.pipeline.full[state.index].arrive_after_copies();
         }
       }
-      shared.pipeline.full[state.index].arrive_after_copies();
+    });
+    permute_once_landed<0>();
+  }
+
+ private:
+  static constexpr u32 TOGETHER = 2 * WARP / 8, EACH = BLOCK_M / TOGETHER;
+  static DEVICE u32 chunk() { return threadIdx.x % 8; }
+  static DEVICE u32 own_row() { return threadIdx.x / 8 % TOGETHER; }
+
+  struct Filled {
+    u32 stage, rows;
+  };
+
+  template <class Visit> DEVICE void for_each_chunk(Filled filled, Visit visit) const {
+    UNROLL for (u32 i = 0; i < EACH; ++i) {
+      if (i * TOGETHER + own_row() >= filled.rows) break;
+      UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
+        Slab& tokens = shared.stages[filled.stage].tokens[slab];
+        // The swizzle repeats every eight rows.
+        uint4* first = &tokens.chunk(own_row(), PERMUTES ? permuted_chunk(chunk()) : chunk());
+        visit(first[i * TOGETHER * (BOX_BYTES / 16)], i, slab);
+      }
     }
-  });
-  commit_copies(), await_copies<0>();
-}
+  }
+
+  // Waits for all but the copies of the LATER stages. Then it pairs elements j and j + 4 of each chunk, as
+  // `TinyPair::of_word` pairs the codes, and hands the stage on.
+  template <u32 LATER> DEVICE void permute_once_landed() const {
+    commit_copies(), await_copies<LATER>();
+    if (!PERMUTES || in_flight.rows == 0) return;
+    for_each_chunk(in_flight, [](uint4& chunk, u32, u32) {
+      const auto [a, b, c, d] = chunk;
+      chunk = {__byte_perm(a, c, 0x5410), __byte_perm(a, c, 0x7632), __byte_perm(b, d, 0x5410),
+               __byte_perm(b, d, 0x7632)};
+    });
+    arrive_as_warp(shared.pipeline.full[in_flight.stage]);
+  }
+
+  SharedStorage& shared;
+  Filled in_flight = {};
+};
 
 // Casts one k-block of eight rows from `top` to FP8, half a warp to a row. `acquire` is called once their loads are in
 // flight.

@@ -39,18 +39,21 @@ class Schedule {
     UNROLL for (u32 i = 0; i < EACH; ++i) {
       if (chosen[i] != NONE) pairs[scratch.starts[chosen[i]] + ranks[i]] = threadIdx.x + i * THREADS;
     }
+    if (IS_FP4) order_by_rows();
     __syncthreads();
   }
 
-  // Calls `visit` with each tile of this block. All have the same weights to stream, so they are dealt in turn.
+  // Calls `visit` with each tile of this block. They are dealt back and forth, so that the blocks which got the highest of
+  // one wave get the lowest of the next.
   template <class Visit> DEVICE void for_each_tile(const Params& p, Visit visit) const {
     const u32 columns = ceil_div(p.out.cols, OUT_COLS), tiles = from_lane(used, 0) * columns;
-    NO_UNROLL for (u32 index = blockIdx.x; index < tiles; index += gridDim.x) {
-      const u32 place = index / columns, col = index % columns * OUT_COLS;
+    NO_UNROLL for (u32 wave = 0, turn = blockIdx.x; wave + turn < tiles;
+                   wave += gridDim.x, turn = gridDim.x - 1 - turn) {
+      const u32 rank = (wave + turn) / columns, col = (wave + turn) % columns * OUT_COLS;
+      const u32 place = IS_FP4 ? order[rank] : rank;
       const u32 expert = from_lane(experts[place], 0), end = from_lane(ends[place], 0);
-      NO_UNROLL for (u32 first = from_lane(place ? ends[place - 1] : 0, 0); first < end; first += BLOCK_M) {
-        const bool is_last = index + gridDim.x >= tiles && first + BLOCK_M >= end;
-        visit(Tile{expert, col, pairs + first, min(end - first, BLOCK_M), is_last});
+      NO_UNROLL for (u32 first = from_lane(start_of(place), 0); first < end; first += BLOCK_M) {
+        visit(Tile{expert, col, pairs + first, min(end - first, BLOCK_M)});
       }
     }
   }
@@ -71,7 +74,24 @@ class Schedule {
     if (expert == count - 1) used = listed;
   }
 
+  DEVICE u32 start_of(u32 place) const { return place ? ends[place - 1] : 0; }
+
+  // With wider weights, all tiles take the time of their stream. With four bits, the higher ones take longer.
+  DEVICE void order_by_rows() {
+    const auto key = [&](u32 place) { return (ends[place] - start_of(place)) * MOST_EXPERTS + place; };
+    const u32 count = from_lane(used, 0);
+    NO_UNROLL for (u32 place = from_lane(warp_id(), 0); place < count; place += THREADS / WARP) {
+      u32 rank = 0;
+      NO_UNROLL for (u32 first = 0; first < count; first += WARP) {
+        const u32 other = min(first + lane_id(), count - 1);
+        rank += __popc(__ballot_sync(ALL_LANES, first + lane_id() < count && key(other) > key(place)));
+      }
+      order[rank] = place;
+    }
+  }
+
   u16 pairs[MOST_PAIRS];                          // by expert
   u16 experts[MOST_EXPERTS], ends[MOST_EXPERTS];  // those that have pairs, and where these end
+  u16 order[MOST_EXPERTS];                        // their places there, from the most pairs down
   u32 used;
 };

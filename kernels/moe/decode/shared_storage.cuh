@@ -1,22 +1,28 @@
-// The shared memory through which the warps talk. `Variant::shared_bytes` adds up the same on the host.
+// The shared memory through which the warps talk. `Decode::shared_bytes` adds up the same on the host.
 #pragma once
 #include "moe/decode/schedule.cuh"
 
-constexpr u32 CONSUMER_THREADS = CONSUMERS * WARPGROUP, TOKEN_WARPS = CASTS ? 4 : 2;
+constexpr u32 CONSUMER_THREADS = CONSUMERS * CONSUMER_WARPS * WARP, TOKEN_WARPS = CASTS ? 4 : 2;
 static_assert(THREADS == CONSUMER_THREADS + (TOKEN_WARPS + 2) * WARP);
 
-// 128 bytes of each of a tile's rows, swizzled like a box.
-struct alignas(1024) Slab {
-  uint4 chunks[BLOCK_M][BOX_BYTES / 16];
+// 128 bytes of each of some rows, swizzled like a box.
+template <u32 HEIGHT> struct alignas(1024) Swizzled {
+  uint4 chunks[HEIGHT][BOX_BYTES / 16];
 
   DEVICE uint4& chunk(u32 row, u32 index) { return chunks[row][index ^ row % 8]; }
 };
+
+using Slab = Swizzled<BLOCK_M>;
+
+// Where a chunk of a slab's row lies if the tokens are permuted. Four lanes read neighbouring chunks of a row, and the next
+// four those of the next row, which this puts in other banks.
+DEVICE u32 permuted_chunk(u32 index) { return index % 4 * 2 + index / 4; }
 
 constexpr u32 SLAB_K = CASTS ? BLOCK_K : BOX_BYTES * 8 / TYPE::BITS, SLABS = BLOCK_K / SLAB_K;
 
 // One k-block of the weights and of the tokens.
 struct Stage {
-  Box weights[CONSUMERS];
+  Swizzled<LINES> weights[CONSUMERS];
   Slab tokens[SLABS];
 };
 
@@ -39,14 +45,14 @@ using Scale = Either<SCALED, SCALE_TYPE, F32>;
 using Window = ScaleWindow<Scale>;
 
 struct ScaleStage {
-  Window lines[CONSUMERS][BOX_ROWS];
+  Window lines[CONSUMERS][LINES];
   float rows[BLOCK_M];  // where the tokens are cast
 };
 
 struct SharedStorage {
   Stage stages[STAGES];
   union {
-    Slab product[CONSUMERS];
+    uint4 product[BLOCK_M][CONSUMERS * LINES / 8 + 1];  // the odd pitch spreads a column over the banks
     SortScratch scratch;
   };
   uint4 scale_stages[SCALED ? STAGES * sizeof(ScaleStage) / 16 : 1];
@@ -56,7 +62,12 @@ struct SharedStorage {
   DEVICE ScaleStage& scales(u32 stage) { return reinterpret_cast<ScaleStage*>(scale_stages)[stage]; }
 
   DEVICE void init() {
-    pipeline.init(1 + (CASTS ? 1 : TOKEN_WARPS * WARP) + (SCALED ? WARP : 0), CONSUMER_THREADS / WARP);
+    pipeline.init(1 +
+                      (CASTS      ? 1
+                       : PERMUTES ? TOKEN_WARPS
+                                  : TOKEN_WARPS * WARP) +
+                      (SCALED ? WARP : 0),
+                  CONSUMER_THREADS / WARP);
     Barrier::publish();
   }
 };
@@ -69,11 +80,15 @@ class LineScales {
 
   DEVICE LineScales(const Params& p, const Tile& tile, u32 consumer, u32 line) {
     const StoredScaleView<Scale> view = p.scales[consumer].of_group<Scale>(tile.expert, p.lines);
-    first = reinterpret_cast<const u8*>(view.row(min(tile.first_line(p, consumer) + line, p.lines - 1)));
-    step = Window::SCALES > 1 ? Window::BYTES : view.block_stride * Window::BYTES;
+    line = min(tile.first_line(p, consumer) + line, p.lines - 1);
+    // Every line of four-bit weights has scales of its own, which is far quicker to work out.
+    const Bits<Scale>* all = static_cast<const Bits<Scale>*>(p.scales[consumer].data);
+    first =
+        reinterpret_cast<const u8*>(IS_FP4 ? all + (tile.expert * p.lines + line) * view.line_stride : view.row(line));
+    step = view.block_stride * Window::BYTES;
   }
 
-  DEVICE const u8* of(u32 k_block) const { return first + k_block * step; }
+  DEVICE const u8* of(u32 k_block) const { return first + k_block * (Window::SCALES > 1 ? Window::BYTES : step); }
   DEVICE u32 skew(u32 k_block) const { return Window::skew(Window::SCALES > 1 ? first : of(k_block)); }
 
  private:

@@ -23,10 +23,7 @@ use self::block::{Block, Tensors};
 use self::folder::Folder;
 use self::weights::Weights;
 
-/// The sizes of the batches. Each starts with the same tokens.
-const BATCHES: [usize; 3] = [1, 16, 512];
-
-/// Those that the reference computes.
+/// Every batch starts with the same tokens, of which the reference computes so many.
 const CHECKED_TOKENS: usize = 2;
 
 /// Stand-ins for hidden states, of about unit variance. F16 and BF16 both hold them exactly.
@@ -55,7 +52,12 @@ pub(crate) fn on_the_cpu(block: &Block<'_>) -> Result<Vec<f64>> {
     Ok(y)
 }
 
-pub(crate) fn on_the_gpu(stream: &Arc<CudaStream>, block: &Block<'_>, exact: &[f64]) -> Result<()> {
+pub(crate) fn on_the_gpu(
+    stream: &Arc<CudaStream>,
+    block: &Block<'_>,
+    batches: &[usize],
+    exact: &[f64],
+) -> Result<()> {
     // Once, as the server starts.
     let (count, top_k) = (block.count(), block.router.top_k());
     let Tensors { weights: [up, down], biases, form } = block.load(0..count)?;
@@ -67,11 +69,11 @@ pub(crate) fn on_the_gpu(stream: &Arc<CudaStream>, block: &Block<'_>, exact: &[f
     let bias_views = biases.as_ref().map(|biases| biases.each_ref().map(DeviceTensor::view));
     let experts = form.describe(weights.each_ref().map(Weights::operand), bias_views);
     let ExpertsConfig { dtype, hidden, quantization, .. } = experts.config(count)?;
-    let inference = Inference::new(experts, count, top_k, BATCHES[BATCHES.len() - 1])?;
+    let inference = Inference::new(experts, count, top_k, batches.iter().copied().max().unwrap_or(0))?;
     let mut workspace = inference.workspace(stream)?;
     inference.warm_up(stream)?;
 
-    for tokens in BATCHES {
+    for &tokens in batches {
         let x = hidden_states(dtype, tokens, hidden);
         let logits = HostTensor::from_fn(Shape::new(DType::F32, tokens, count), |t, e| block.logit(&x, t, e));
         let (mut y, x, logits) = (DeviceTensor::zeros(stream, x.shape())?, upload(&x)?, upload(&logits)?);
@@ -101,7 +103,7 @@ fn main() -> Result<()> {
 
     let exact = on_the_cpu(&block)?;
     match open_gpu(0) {
-        Ok(context) => on_the_gpu(&context.default_stream(), &block, &exact)?,
+        Ok(context) => on_the_gpu(&context.default_stream(), &block, &[1, 16, 512], &exact)?,
         Err(error) => println!("only the CPU reference ran: {error}"),
     }
     Ok(())

@@ -10,7 +10,7 @@ use fusewire_grouped_gemm::Operand;
 use super::kernels::{
     CombineParams, Decode, DecodeCombine, DecodeParams, Format, MOST_PAIRS, Method, Projection,
 };
-use super::plan::Obstacle;
+use super::plan::{Load, Obstacle};
 use super::{Batch, Inference};
 use crate::memory::padded_len;
 use crate::router_output::RouterOutput;
@@ -78,8 +78,11 @@ impl Stack {
             }
             Operand::Stored(stack) if !transposed => {
                 let (record, codes) = (call.read_stored(name, &stack, count)?, stack.shape().dtype);
-                let method =
-                    if codes.bits() == 8 { of_fp8(!stack.shares_scales(count, 128)) } else { Method::Expand };
+                let method = match (codes, inference.batch_invariant) {
+                    (DType::E2M1, true) => Method::Expand,
+                    (DType::E2M1, false) => Method::Permute,
+                    _ => of_fp8(!stack.shares_scales(count, 128)),
+                };
                 (record.codes, record.scales, scaled(codes, stack.scales().shape().dtype, method))
             }
             _ => return Ok(Err(Obstacle::Form(name))),
@@ -91,13 +94,9 @@ impl Stack {
         Ok(Ok(Self { matrix: Matrix { rows: all.rows / count as u32, ..all }, scales, format }))
     }
 
-    fn map(&self, count: usize) -> Result<TensorMap> {
-        let Matrix { rows, cols, pitch, .. } = self.matrix;
-        let (matrix, dtype) = match self.format.codes {
-            DType::E2M1 => (Matrix { cols: cols / 2, ..self.matrix }, DType::E4M3),
-            codes => (self.matrix, codes),
-        };
-        TensorMap::stack(&matrix, dtype, count as u32, u64::from(rows) * pitch)
+    fn map(&self, count: usize, box_rows: usize) -> Result<TensorMap> {
+        let slab_bytes = u64::from(self.matrix.rows) * self.matrix.pitch;
+        TensorMap::with_box_rows(&self.matrix, self.format.codes, count as u32, slab_bytes, box_rows)
     }
 
     fn lines(&self) -> u32 {
@@ -141,12 +140,12 @@ impl Weights {
     }
 }
 
-/// Enqueues the batch in tiles of `tile_rows`. It returns false, having launched nothing, if the kernel cannot take these
+/// Enqueues the batch. It returns false, having launched nothing, if the kernel cannot take these
 /// weights or tokens.
 pub(super) fn run<I: ExpertId>(
     inference: &Inference<'_>,
     stream: &CudaStream,
-    tile_rows: usize,
+    load: Load,
     batch: &mut Batch<'_, I>,
 ) -> Result<bool> {
     let (config, mut call) = (&inference.config, Call::new(stream)?);
@@ -161,7 +160,7 @@ pub(super) fn run<I: ExpertId>(
     let (units, rows) =
         (dense(batch.workspace, units), dense(batch.workspace + padded_len(units) as u64, rows));
 
-    let projector = Projector { call: &call, config, router, tile_rows };
+    let projector = Projector { call: &call, config, router, load };
     let up =
         projector.prepare(up_projection(config), weights.gate_proj, weights.up, weights.up_bias, x, units)?;
     let down = projector.prepare(Projection::Down, None, weights.down, None, units, rows)?;
@@ -200,7 +199,7 @@ struct Projector<'a> {
     call: &'a Call<'a>,
     config: &'a ExpertsConfig,
     router: RouterOutput,
-    tile_rows: usize,
+    load: Load,
 }
 
 impl Projector<'_> {
@@ -214,20 +213,16 @@ impl Projector<'_> {
         input: Matrix,
         out: Matrix,
     ) -> Result<(Function<Decode>, u64, DecodeParams)> {
-        let Self { call, config, router, tile_rows } = *self;
+        let Self { call, config, router, load } = *self;
         let (bias_type, bias) = bias.unzip();
-        let shares_sm = tile_rows == 16;
-        let kernel = Decode {
-            projection,
-            dtype: config.dtype,
-            format: weights.format,
-            bias: bias_type,
-            tile_rows,
-            shares_sm,
-        };
-        let map = weights.map(config.count)?;
+        let (dtype, format, tile_rows) = (config.dtype, weights.format, load.tile_rows);
+        let (cols, multiprocessors) = (out.cols as usize, call.device().multiprocessors);
+        let kernel =
+            Decode { projection, dtype, format, bias: bias_type, tile_rows, lines: TensorMap::BOX_ROWS };
+        let kernel = kernel.fitted(load.experts, cols, multiprocessors);
+        let map = weights.map(config.count, kernel.lines)?;
         let params = DecodeParams {
-            maps: [gate_proj.map_or(Ok(map), |gate_proj| gate_proj.map(config.count))?, map],
+            maps: [gate_proj.map_or(Ok(map), |gate_proj| gate_proj.map(config.count, kernel.lines))?, map],
             scales: [gate_proj.unwrap_or(weights).scales, weights.scales],
             router,
             input,
@@ -237,11 +232,11 @@ impl Projector<'_> {
             rule: ScaleRule::new(0.0, true)?.propagate_infinity(true),
             lines: weights.lines(),
             second_top: gate_proj.map_or(0, |gate_proj| gate_proj.lines()),
-            lead: 2,
+            is_ragged: (!weights.matrix.is_aligned(256)).into(),
             ..DecodeParams::zeroed()
         };
-        let most_tiles = config.count.min(out.rows as usize) * kernel.column_tiles(out.cols as usize);
-        let blocks = most_tiles.min(call.device().multiprocessors);
+        let most_tiles = config.count.min(out.rows as usize) * kernel.column_tiles(cols);
+        let blocks = most_tiles.min(multiprocessors);
         Ok((call.load(kernel)?, blocks as u64, params))
     }
 }

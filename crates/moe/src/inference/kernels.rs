@@ -16,6 +16,9 @@ pub(super) const MOST_PAIRS: usize = 1024;
 pub(super) const MOST_EXPERTS: usize = 512;
 pub(super) const MOST_TILE_ROWS: usize = 64;
 
+/// The most shared memory that a block takes. It leaves an SM what the blocks of the combine need to wait there.
+const ROOM: usize = 225 << 10;
+
 const HEADERS: &[File] = &[
     gates::HEADER,
     embed!("moe" / "decode/epilogue.cuh"),
@@ -41,7 +44,7 @@ pub(super) struct DecodeParams {
     pub rule: ScaleRule,
     pub lines: u32,
     pub second_top: u32,
-    pub lead: u32,
+    pub is_ragged: u32,
     pub unused: [u32; 9],
 }
 
@@ -65,7 +68,7 @@ mirror!(DecodeParams {
     rule,
     lines,
     second_top,
-    lead,
+    is_ragged,
     unused
 });
 mirror!(CombineParams { router, rows, out, bias });
@@ -86,6 +89,7 @@ pub(super) enum Method {
     Cast,
     CastByLines,
     Expand,
+    Permute,
 }
 
 /// How the weights of a projection are stored, and multiplied.
@@ -104,33 +108,41 @@ pub(super) struct Decode {
     pub format: Format,
     pub bias: Option<DType>,
     pub tile_rows: usize,
-    /// Whether a block takes only half of the shared memory and registers.
-    pub shares_sm: bool,
+    /// Those of the weights that each of the two consumers has.
+    pub lines: usize,
 }
 
 impl Decode {
     /// The blocks' tiles in one expert, for an output of `cols`.
     pub fn column_tiles(&self, cols: usize) -> usize {
         let is_gated = matches!(self.projection, Projection::Halves(_) | Projection::Interleaved(_));
-        cols.div_ceil(if is_gated { 64 } else { 128 })
+        cols.div_ceil(if is_gated { self.lines } else { 2 * self.lines })
+    }
+
+    /// Four-bit weights take longer to expand than to load, so an idle SM is lost time. They get the width of tiles that
+    /// shares `experts` best among the `multiprocessors`.
+    pub fn fitted(self, experts: usize, cols: usize, multiprocessors: usize) -> Self {
+        /// What a tile costs beside its lines, as so many more of them.
+        const OVERHEAD: usize = 32;
+        let cost = |kernel: Self| {
+            (experts * kernel.column_tiles(cols)).div_ceil(multiprocessors) * (kernel.lines + OVERHEAD)
+        };
+        let wide = Self { lines: 96, ..self };
+        if self.format.codes == DType::E2M1 && cost(wide) < cost(self) { wide } else { self }
     }
 
     fn casts(&self) -> bool {
         matches!(self.format.method, Method::Cast | Method::CastByLines)
     }
 
-    fn room(&self) -> usize {
-        (if self.shares_sm { 113 } else { 227 }) << 10
-    }
-
     fn stages(&self) -> usize {
-        (2..=12).rev().find(|&stages| self.shared_bytes(stages) <= self.room()).unwrap_or(2)
+        (2..=12).rev().find(|&stages| self.shared_bytes(stages) <= ROOM).unwrap_or(2)
     }
 
     /// `SharedStorage` in `decode/shared_storage.cuh`.
     fn shared_bytes(&self, stages: usize) -> usize {
         let Format { codes, scales, .. } = self.format;
-        let (boxes, slab) = (2 * TensorMap::BOX_ROWS, self.tile_rows * TensorMap::BOX_BYTES);
+        let (boxes, slab) = (2 * self.lines, self.tile_rows * TensorMap::BOX_BYTES);
         let stage = boxes * TensorMap::BOX_BYTES + if self.casts() { slab } else { 16 / codes.bits() * slab };
         let window = match (codes, scales) {
             (DType::E2M1, Some(DType::E8M0)) => 16,
@@ -138,8 +150,9 @@ impl Decode {
             _ => 4,
         };
         let scale_stage = scales.map_or(0, |_| boxes * window + 4 * self.tile_rows);
-        let schedule = 2 * MOST_PAIRS + 4 * MOST_EXPERTS + 24;
-        (stages * (stage + scale_stage + 16) + 2 * slab + schedule).next_multiple_of(1024)
+        let schedule = 2 * MOST_PAIRS + 6 * MOST_EXPERTS + 24;
+        let product = (self.tile_rows * (2 * boxes + 16)).max(8 * MOST_EXPERTS);
+        (stages * (stage + scale_stage + 16) + product + schedule).next_multiple_of(1024)
     }
 }
 
@@ -174,6 +187,7 @@ impl Kernel for Decode {
             TRANSPOSED = self.format.transposed,
             METHOD = format!("Method::{:?}", self.format.method),
             BLOCK_M = self.tile_rows,
+            LINES = self.lines,
             STAGES = self.stages(),
         )
     }
@@ -188,7 +202,10 @@ impl Kernel for Decode {
     }
 
     fn block(&self) -> Block {
-        Block { shared_bytes: self.room() as u32, ..Block::of(if self.casts() { 448 } else { 384 }) }
+        Block {
+            shared_bytes: self.shared_bytes(self.stages()) as u32,
+            ..Block::of(32 * (self.lines as u32 / 8 + if self.casts() { 6 } else { 4 }))
+        }
     }
 }
 
@@ -232,8 +249,9 @@ pub(crate) fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
     let scaled = |codes, scales, method| Format { codes, scales: Some(scales), transposed: false, method };
     let direct = |codes, transposed| Format { codes, scales: None, transposed, method: Method::Direct };
     let formats = [
-        scaled(E2M1, E4M3, Method::Expand),
+        scaled(E2M1, E4M3, Method::Permute),
         scaled(E2M1, E8M0, Method::Expand),
+        scaled(E2M1, E8M0, Method::Permute),
         scaled(E4M3, BF16, Method::CastByLines),
         scaled(E4M3, F32, Method::Expand),
         scaled(E4M3, F32, Method::Cast),
@@ -257,7 +275,7 @@ pub(crate) fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
             format,
             bias,
             tile_rows,
-            shares_sm: tile_rows == 16,
+            lines: if format.codes == E2M1 && tile_rows != 32 { 96 } else { 64 },
         }));
     }
     let combine = variants!(DecodeCombine { dtype: &[F16, BF16], bias: &[Some(F32), Some(BF16), None] });

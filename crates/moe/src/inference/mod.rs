@@ -145,7 +145,7 @@ impl<'a> Inference<'a> {
         let mut batch = Batch { x, ids, gates, y, workspace };
         match InferencePlan::new(self, tokens, call.device(), None).path {
             Path::Nothing => Ok(()),
-            Path::Decode(tiles) if decode::run(self, stream, tiles, &mut batch)? => Ok(()),
+            Path::Decode(load) if decode::run(self, stream, load, &mut batch)? => Ok(()),
             Path::Decode(_) | Path::General(_) => prefill::run(self, stream, batch),
         }
     }

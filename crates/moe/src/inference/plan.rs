@@ -17,9 +17,26 @@ pub struct InferencePlan {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Path {
     Nothing,
-    /// With tiles of this many rows.
-    Decode(usize),
+    Decode(Load),
     General(Obstacle),
+}
+
+/// What the decode kernel is chosen for. Any is right for every routing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Load {
+    pub tile_rows: usize,
+    /// How many are likely to be chosen.
+    pub experts: usize,
+}
+
+impl Load {
+    fn new(tokens: usize, top_k: usize, count: usize) -> Self {
+        // An expert with more rows than a tile has its weights read again, and real routings are skewed. So a tile holds
+        // three times the mean, or every token.
+        let tile_rows = (3 * tokens * top_k).div_ceil(count).min(tokens).next_multiple_of(16);
+        let unchosen = (1.0 - top_k.min(count) as f64 / count as f64).powf(tokens as f64);
+        Self { tile_rows, experts: (count as f64 * (1.0 - unchosen)).round() as usize }
+    }
 }
 
 /// What keeps a batch from the decode kernel.
@@ -43,15 +60,15 @@ impl InferencePlan {
     ) -> Self {
         let Inference { config, top_k, .. } = inference;
         let has_whole_chunks = |width: usize| width > 0 && width.is_multiple_of(8);
-        let tile_rows = tile_rows(size_class(tokens), *top_k, config.count);
+        let load = Load::new(size_class(tokens), *top_k, config.count);
         let obstacles = [
             (device.arch != Arch::HOPPER, Obstacle::Arch(device.arch)),
             (config.count > MOST_EXPERTS, Obstacle::ManyExperts),
             (!has_whole_chunks(config.hidden) || !has_whole_chunks(config.inner), Obstacle::Widths),
-            (tokens * top_k > MOST_PAIRS || tile_rows > MOST_TILE_ROWS, Obstacle::Size),
+            (tokens * top_k > MOST_PAIRS || load.tile_rows > MOST_TILE_ROWS, Obstacle::Size),
         ];
         let obstacle = obstacles.into_iter().find_map(|(applies, why)| applies.then_some(why)).or(of_weights);
-        let path = obstacle.map_or(Path::Decode(tile_rows), Path::General);
+        let path = obstacle.map_or(Path::Decode(load), Path::General);
         Self { path: if tokens == 0 { Path::Nothing } else { path } }
     }
 
@@ -59,12 +76,6 @@ impl InferencePlan {
     pub fn is_decode(&self) -> bool {
         matches!(self.path, Path::Decode(_))
     }
-}
-
-/// An expert with more rows than a tile has its weights read again, and real routings are skewed. So a tile holds three
-/// times the mean, or every token.
-fn tile_rows(tokens: usize, top_k: usize, experts: usize) -> usize {
-    (3 * tokens * top_k).div_ceil(experts).min(tokens).next_multiple_of(16)
 }
 
 /// `tokens`, rounded down to three significant bits. Kernels are chosen by this, so a few batches stand for all.
@@ -85,7 +96,7 @@ impl fmt::Display for InferencePlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.path {
             Path::Nothing => write!(f, "no launch"),
-            Path::Decode(rows) => write!(f, "decode in tiles of {rows} rows: up, down, combine"),
+            Path::Decode(load) => write!(f, "decode in tiles of {} rows: up, down, combine", load.tile_rows),
             Path::General(obstacle) => write!(f, "sort, grouped GEMMs and combine, because {obstacle}"),
         }
     }

@@ -235,7 +235,7 @@ mod gpu {
             let written = checkpoint.write(2);
             let folder = Folder::open(written.path())?;
             let block = Block::open(&folder, 3)?;
-            on_the_gpu(&gpu(), &block, &on_the_cpu(&block)?).with_context(|| format!("form {index}"))
+            on_the_gpu(&gpu(), &block, &[5], &on_the_cpu(&block)?).with_context(|| format!("form {index}"))
         })
     }
 }

@@ -34,6 +34,11 @@ fn gpt_oss() -> ExpertsConfig {
     config
 }
 
+/// Where most of these experts are chosen, four-bit weights take the wider tiles on an H100.
+fn many_tiles(config: ExpertsConfig) -> ExpertsConfig {
+    with(config, |c| (c.count, c.hidden, c.inner) = (16, 1120, 608))
+}
+
 fn with(mut config: ExpertsConfig, change: impl FnOnce(&mut ExpertsConfig)) -> ExpertsConfig {
     change(&mut config);
     config
@@ -61,19 +66,29 @@ fn agrees_with_the_reference(config: ExpertsConfig, storage: Storage) {
     });
 }
 
-/// Every part of a batch of 8192 has the bits that it has in the whole.
-fn is_batch_invariant(config: ExpertsConfig, storage: Storage) {
+/// Parts of these sizes have the bits that they have in a batch of `whole`.
+fn parts_have_the_same_bits(config: ExpertsConfig, storage: Storage, whole: usize, sizes: &[usize]) {
     let stream = gpu();
-    let model = Model::new(&stream, config, 4, storage);
-    let (inference, batch) = (model.inference(8192).batch_invariant(true), model.batch(8192, 7));
-    let whole = batch.serve(&stream, &inference, Placement::Dense);
-    rows_within(&whole.rows(0..8), &model.exact(&batch.part(0..8)), model.bound()).unwrap();
-    for_each_batch(&[1, 2, 7, 16, 17, 60, 128, 200, 257, 513, 800, 1025, 2048, 4096, 8191], |tokens| {
-        let part = tokens % 97..8192.min(tokens % 97 + tokens);
-        let y = batch.part(part.clone()).serve(&stream, &inference, Placement::Dense);
-        let plan = inference.plan(&stream, part.len()).unwrap();
-        identical(&y, &whole.rows(part)).map_err(|error| format!("{plan}: {error}"))
+    let model = Model::new(&stream, config, 3, storage);
+    let (inference, batch) = (model.inference(whole).batch_invariant(true), model.batch(whole, 7));
+    let all = batch.serve(&stream, &inference, Placement::Dense);
+    rows_within(&all.rows(0..8), &model.exact(&batch.part(0..8)), model.bound()).unwrap();
+    for_each_batch(sizes, |tokens| {
+        let first = (tokens % 97).min(whole - tokens);
+        let y = batch.part(first..first + tokens).serve(&stream, &inference, Placement::Dense);
+        let plan = inference.plan(&stream, tokens).unwrap();
+        identical(&y, &all.rows(first..first + tokens)).map_err(|error| format!("{plan}: {error}"))
     });
+}
+
+/// With tiles of every height on both paths.
+fn is_invariant_up_to_8192(config: ExpertsConfig, storage: Storage) {
+    let sizes = [1, 2, 7, 16, 17, 60, 128, 170, 257, 513, 700, 1025, 2048, 4096, 8191];
+    parts_have_the_same_bits(config, storage, 8192, &sizes);
+}
+
+fn decodes_with_the_bits_of_prefill(config: ExpertsConfig, storage: Storage) {
+    parts_have_the_same_bits(config, storage, 400, &[1, 14, 399]);
 }
 
 macro_rules! for_each_form {
@@ -99,17 +114,22 @@ for_each_form! { agrees_with_the_reference:
     fp8_blocks: swiglu(), Storage::Stored(Fp8Block, BF16);
     fp8_rows: swiglu(), Storage::Stored(Fp8Row, F32);
     fp8_tensors: swiglu(), Storage::Stored(Fp8Tensor, F32);
-    mxfp4: with(gpt_oss(), |c| c.hidden = 864), Storage::Stored(Mxfp4, E8M0);
-    nvfp4: swiglu(), Storage::Stored(Nvfp4, E4M3);
+    mxfp4: many_tiles(gpt_oss()), Storage::Stored(Mxfp4, E8M0);
+    nvfp4: many_tiles(swiglu()), Storage::Stored(Nvfp4, E4M3);
 }
 
-for_each_form! { is_batch_invariant:
+for_each_form! { is_invariant_up_to_8192:
     bf16: whole_swiglu(), Storage::Plain;
-    gpt_oss_transposed: with(gpt_oss(), |c| c.transposed = true), Storage::Plain;
     fp8_blocks: whole_swiglu(), Storage::Stored(Fp8Block, F32);
-    fp8_rows_with_biases: gpt_oss(), Storage::Stored(Fp8Row, BF16);
-    mxfp4: gpt_oss(), Storage::Stored(Mxfp4, E8M0);
-    nvfp4: whole_swiglu(), Storage::Stored(Nvfp4, E4M3);
+}
+
+for_each_form! { decodes_with_the_bits_of_prefill:
+    f16_with_a_gate_of_its_own: with(swiglu(), |c| (c.dtype, c.gate_up) = (F16, GateUp::Separate)), Storage::Plain;
+    gpt_oss_transposed: with(gpt_oss(), |c| c.transposed = true), Storage::Plain;
+    fp8_blocks: swiglu(), Storage::Stored(Fp8Block, BF16);
+    fp8_rows_with_biases: gpt_oss(), Storage::Stored(Fp8Row, F32);
+    mxfp4: many_tiles(gpt_oss()), Storage::Stored(Mxfp4, E8M0);
+    nvfp4: many_tiles(swiglu()), Storage::Stored(Nvfp4, E4M3);
 }
 
 #[test]

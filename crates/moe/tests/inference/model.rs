@@ -59,7 +59,8 @@ impl Stack {
             }
             Storage::Stored(format, scales) => {
                 // Outliers make scales differ. In MXFP4 theirs are too large for the faster expansion.
-                (0..shape.rows).step_by(211).for_each(|row| values.set(row, row % shape.cols, 20.0));
+                let outlier = if format == WeightFormat::Mxfp4 { 20.0 } else { 1.0 };
+                (0..shape.rows).step_by(211).for_each(|row| values.set(row, row % shape.cols, outlier));
                 let host = quantize_stored(&values, format, matrices, scales);
                 Self(Weights::Stored(GuardedStored::new(stream, &host, Placement::Dense)), host.dequantize())
             }
