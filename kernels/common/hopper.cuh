@@ -47,6 +47,13 @@ template <u32 COUNT> DEVICE void shrink_registers() {
 }
 template <u32 COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+// The address of the same place in the shared memory of block `rank` of the cluster.
+DEVICE u32 twin_address(const void* own, u32 rank) {
+  u32 twin;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(shared_address(own)), "r"(rank));
+  return twin;
+}
+
 // An mbarrier. A phase ends when all its arrivals and all the bytes it expects have come.
 class Barrier {
  public:
@@ -68,14 +75,13 @@ class Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
-  // Arrives at this barrier's twin in another block of the cluster.
-  DEVICE void arrive_in(u32 rank) {
-    asm volatile(
-        "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()),
-        "r"(rank)
-        : "memory");
+  // Arrives at a barrier in any block of the cluster, by its `twin_address`.
+  static DEVICE void arrive_at(u32 twin) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(twin) : "memory");
   }
+
+  // Arrives at this barrier's twin in another block of the cluster.
+  DEVICE void arrive_in(u32 rank) { arrive_at(twin_address(this, rank)); }
 
   // Whether the phase with this parity has ended. The answer takes a while, which other work can fill.
   DEVICE bool has_ended(u32 parity) {
@@ -187,13 +193,6 @@ template <u32 MULTICAST> DEVICE void tma_load(Box& box, const TensorMap& map, Co
 DEVICE void tma_prefetch(const TensorMap& map, Coord at) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.col), "r"(at.row),
                "r"(at.slab));
-}
-
-// The address of the same place in the shared memory of block `rank` of the cluster.
-DEVICE u32 twin_address(const void* own, u32 rank) {
-  u32 twin;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(shared_address(own)), "r"(rank));
-  return twin;
 }
 
 // Starts copying `count` boxes to the same place in block `rank`, where they count towards the twin of `barrier`.

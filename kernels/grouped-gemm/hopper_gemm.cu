@@ -59,7 +59,7 @@ DEVICE void produce(const Params& p, SharedStorage& shared, u32 warp) {
     if (BLOCK_M == BOX_ROWS || SPLITS_K || p.takes_turns) {
       for_each_tile_in_turn(p, push);
     } else {
-      TileScheduler<LeastLoaded>().for_each_tile(p, push);
+      TileScheduler().for_each_tile(p, push);
     }
     queue.push({});
   } else if (LOADER_WARPS > 0) {

@@ -15,10 +15,10 @@ template <class Promotion> class MainloopFp8 {
   DEVICE MainloopFp8(SharedStorage& shared, u32 consumer) : stages(shared), consumer(consumer) {}
 
   template <u32 COUNT> DEVICE void multiply(const WorkTile& tile, float (&accumulators)[COUNT]) {
-    // Only tall tiles are common enough to be worth the code.
-    constexpr u32 UNROLLED = COUNT > Promotion::TURN && !REALIGNS ? Promotion::UNROLLED : 1;
+    // Only full tiles are common enough to be worth the code.
+    constexpr u32 UNROLLED = 2 * COUNT == BLOCK_M && !REALIGNS ? Promotion::UNROLLED : 1;
     // To ptxas the partial sums live from tile to tile. Clearing them frees their registers for the epilogue.
-    if (EPILOGUE != Epilogue::TmaStore || OUT_TYPE::BITS == 32 || REALIGNS) partial = {}, promotion = {};
+    if (!SPARE_REGISTERS) partial = {}, promotion = {};
     stages.wait();
     _Pragma("unroll UNROLLED") for (u32 left = k_blocks_of(tile); left > 0; --left) {
       take_turns<0>(accumulators, left > 1);

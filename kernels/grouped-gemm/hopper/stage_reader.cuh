@@ -2,6 +2,9 @@
 #pragma once
 #include "grouped-gemm/hopper/shared_storage.cuh"
 
+// Whether the consumers have a few registers more than the FP8 mainloop needs.
+constexpr bool SPARE_REGISTERS = EPILOGUE == Epilogue::TmaStore && OUT_TYPE::BITS == 16 && !REALIGNS;
+
 class StageReader {
  public:
   DEVICE explicit StageReader(SharedStorage& shared) : shared(shared), a(shared.stages[0].a), b(shared.stages[0].b) {}
@@ -40,7 +43,11 @@ class StageReader {
 
   // Every block of the cluster writes to a stage, so all are told.
   DEVICE void release(u32 stage) {
-    if (lane_id() < CLUSTER) shared.stage_pipeline.empty[stage].arrive_in(slice() + lane_id());
+    if constexpr (HOLDS_BARRIERS) {
+      if (empty_barriers) Barrier::arrive_at(empty_barriers + stage * u32(sizeof(Barrier)));
+    } else {
+      if (lane_id() < CLUSTER) shared.stage_pipeline.empty[stage].arrive_in(slice() + lane_id());
+    }
   }
 
   // In FP8, every stage has scales, which are released on their own.
@@ -61,6 +68,14 @@ class StageReader {
   DEVICE void give_back(u32 stage) { __syncwarp(), release(stage); }
 
  private:
+  // In the highest FP8 tiles, each instruction between two turns leaves the tensor core idle. So the barriers' address
+  // is kept in a register, where the shuffle stops ptxas from working it out again.
+  static constexpr bool HOLDS_BARRIERS = SPARE_REGISTERS && !SWAP_AB && !OUTER_SCALES && CLUSTER > 1;
+  DEVICE u32 barriers_of_lane() const {
+    const u32 twin = twin_address(shared.stage_pipeline.empty, lane_id() % CLUSTER);
+    return from_lane(lane_id() < CLUSTER ? twin : 0, lane_id());
+  }
+
   template <u32 COUNT, bool FRESH> static DEVICE void issue_one(float* d, u64 a, u64 b, u32 scale_d) {
     using Instruction = Either<SWAP_AB, Wgmma<B, A>, Wgmma<A, B>>;
     if constexpr (REALIGNS && COUNT == 128) {
@@ -75,6 +90,7 @@ class StageReader {
   SharedStorage& shared;
   PipelineState<STAGES> state;
   PipelineState<SCALE_STAGES> scale_state;
+  const u32 empty_barriers = HOLDS_BARRIERS ? barriers_of_lane() : 0;
   u32 offset = 0;  // of the stage, in chunks of 16 bytes
   const SmemDescriptor<A::K_MAJOR> a;
   const SmemDescriptor<B::K_MAJOR> b;

@@ -11,6 +11,7 @@ on_every_library!(
     every_routing,
     few_rows_and_many,
     a_small_sm_budget_gives_each_block_many_tiles,
+    a_deep_last_wave_is_cut_to_size,
     odd_shapes_and_placements,
     outputs_biases_gelu_and_accumulation,
     f16_in_every_pass,
@@ -83,6 +84,18 @@ fn a_small_sm_budget_gives_each_block_many_tiles(library: Library) {
         }
         cases.push(Case { bias: takes_bias(library, &plain), ..plain });
         cases
+    });
+}
+
+/// The scheduler cuts only tiles of 32 k-blocks or more. The budget leaves three clusters.
+fn a_deep_last_wave_is_cut_to_size(library: Library) {
+    in_every_pass(library, |pass, formats| {
+        let (sizes, n, k) = match pass {
+            Pass::Forward => ([70, 530], 384, 4112),
+            Pass::Dgrad => ([70, 530], 4112, 384),
+            Pass::Wgrad => ([4200, 4100], 400, 384),
+        };
+        [Case { sm_budget: 14, ..Case::new(pass, formats, &sizes, n, k) }]
     });
 }
 
