@@ -53,6 +53,17 @@ def gemm(results: dict[str, Rows]) -> Table:
             yield f"`{name}`", ours["us"], ours["tflop_s"], *against, *others
 
 
+def training(results: dict[str, Rows]) -> Table:
+    """The steps of layers.json in each precision, against SonicMoE's in BF16."""
+    yield "Workload", "µs", "Activations, MiB", "SonicMoE, µs", "Over it", "Over our BF16"
+    for model in ("qwen3", "deepseek", "granite"):
+        bf16 = results.get(f"moe_layer/{model}", {})
+        for name in (f"moe_layer{kind}/{model}" for kind in ("", "_fp8", "_fp8_blockwise", "_fp8_cast")):
+            if ours := results.get(name, {}).get(OURS):
+                ratios = (f"{bf16[peer]['us'] / ours['us']:.2f}" if peer in bf16 else "" for peer in ("sonic", OURS))
+                yield f"`{name}`", ours["us"], ours["activation_mib"], bf16.get("sonic", {}).get("us", ""), *ratios
+
+
 def layer(results: dict[str, Rows]) -> Table:
     yield "Workload", "Run by", "µs", "TFLOP/s", "Peak, MiB", "Of that, activations", "Over the peer"
     for name, rows in results.items():
@@ -91,6 +102,7 @@ def main() -> None:
     measured = read([RESULTS])
     results = {name: measured[name] for name in WORKLOADS}
     page = (DOCS / "benchmarks.md").read_text()
+    page = re.sub(r"(<!-- training -->\n)(\|.*\n)*", rf"\g<1>{markdown(training(measured))}", page)
     for table in (memory, gemm, layer):
         page = re.sub(rf"(<!-- {table.__name__} -->\n)(\|.*\n)*", rf"\g<1>{markdown(table(results))}", page)
     (DOCS / "benchmarks.md").write_text(page)

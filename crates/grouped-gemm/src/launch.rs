@@ -52,7 +52,7 @@ impl BoundGemm<'_> {
     )]
     pub fn launch(mut self, stream: &CudaStream) -> Result<()> {
         let plan = self.plan();
-        if self.request.quantizes && !plan.can_quantize() {
+        if self.request.quantizes && !plan.can_quantize() && self.params.groups.rows > 0 {
             return Err(Error::Unsupported(format!(
                 "out is FP8, which needs the Hopper kernel's epilogue: {plan}"
             )));

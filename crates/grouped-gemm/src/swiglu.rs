@@ -29,7 +29,7 @@ pub struct Swiglu<'a> {
     scale_grads: Option<TensorMut<'a>>,
     nonlinearity: Nonlinearity,
     interleaved: bool,
-    is_scratch: bool,
+    keeps_saved: bool,
     units: Option<TensorMut<'a>>,
     unit_codes: Option<Codes<'a>>,
 }
@@ -62,7 +62,7 @@ impl<'a> Swiglu<'a> {
             scale_grads: None,
             nonlinearity: Nonlinearity::SWIGLU,
             interleaved: false,
-            is_scratch: false,
+            keeps_saved: true,
             units: None,
             unit_codes: None,
         }
@@ -90,10 +90,10 @@ impl<'a> Swiglu<'a> {
         Self { scale_grads: Some(parts), ..self }
     }
 
-    /// Forward only: says that no backward pass follows. `saved` is then written only if the [`Plan`](crate::Plan) has a
-    /// second kernel, which reads it.
-    pub fn scratch(self, on: bool) -> Self {
-        Self { is_scratch: on, ..self }
+    /// Forward only: turn it off if no backward pass follows. `saved` is then written only if the [`Plan`](crate::Plan) has
+    /// a second kernel, which reads it.
+    pub fn keep_saved(self, on: bool) -> Self {
+        Self { keeps_saved: on, ..self }
     }
 
     /// Backward only: also writes the forward pass's output again, bit for bit, so that it need not be kept for a wgrad.
@@ -132,7 +132,7 @@ impl<'a> Swiglu<'a> {
             let wanted = Shape::new(DType::F32, units.rows, units.cols.div_ceil(Self::BLOCK));
             parts.shape().must_be("row_scale_grads", wanted)?;
         }
-        ensure!(!self.is_scratch || pass == Pass::Forward, Value, "scratch", "belongs to Swiglu::forward");
+        ensure!(self.keeps_saved || pass == Pass::Forward, Value, "keep_saved", "belongs to Swiglu::forward");
         let (in_16_bits, in_fp8) =
             (self.units.as_ref().map(Shaped::shape), self.unit_codes.as_ref().map(codes::source_of));
         for (name, shape) in [("units", in_16_bits), ("unit_codes", in_fp8)] {
@@ -207,7 +207,7 @@ impl<'a> Swiglu<'a> {
                 .scales
                 .map_or(Ok(0), |all| call.read_buffer("row_scales", all, saved.rows as usize))?,
             clamp: self.nonlinearity.clamp_record(),
-            keeps_product: (!self.is_scratch).into(),
+            keeps_product: self.keeps_saved.into(),
             unused: 0,
         })
     }

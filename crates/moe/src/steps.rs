@@ -34,7 +34,7 @@ impl Steps<'_> {
     fn through_up<'t>(&'t self, x: Operand<'t>) -> Result<Operand<'t>> {
         let Self { stream, experts, buffers, .. } = self;
         let up = || {
-            let swiglu = Swiglu::forward(buffers.write(Product)?).scratch(!buffers.saves(Product));
+            let swiglu = Swiglu::forward(buffers.write(Product)?).keep_saved(buffers.saves(Product));
             self.grouped(experts.up_forward(x).swiglu(self.activation(swiglu)))
         };
         let codes = || buffers.write_codes(Units, &[Rowwise]);

@@ -126,7 +126,7 @@ mod gpu {
                 let mut own = product.output(DType::BF16, 2 * units);
                 let (before, mut codes) =
                     (own.download(), product.codes(routed(units, Scaling::Block1x128), &[Rowwise]));
-                let gemm = product.with(Swiglu::forward(own.view_mut()).scratch(is_scratch));
+                let gemm = product.with(Swiglu::forward(own.view_mut()).keep_saved(!is_scratch));
                 gemm.run(&product.stream, codes.view_mut()).unwrap();
                 let wanted = if is_scratch { before } else { saved.download() };
                 compare::identical(&own.download(), &wanted).in_case(format!("saved of {case}"));
