@@ -154,6 +154,12 @@ impl<'a> GroupedGemm<'a, '_> {
 
         #[cfg(feature = "cutlass")]
         if self.cutlass.is_some() {
+            fusewire_core::ensure!(
+                pair.is_none(),
+                Value,
+                "weights",
+                "are two tensors, but CUTLASS takes one"
+            );
             crate::cutlass::launch::check(self.config, extents, whole_chunks)?;
         }
         let request = Request {

@@ -39,7 +39,7 @@ pub struct Problem {
     pub n: usize,
     /// Their columns; likewise.
     pub k: usize,
-    /// Whether the first input is gathered.
+    /// Whether the first input is gathered. No choice depends on it today.
     pub gathered: bool,
 }
 

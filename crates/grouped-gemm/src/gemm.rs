@@ -135,7 +135,7 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
 
     /// Takes at most `sms` of the GPU's SMs, from 2, and leaves the rest to other kernels, such as NCCL's. The persistent
     /// kernels share out their tiles in advance, so without this, one block that finds its SM taken delays the whole
-    /// product. The portable kernel needs no budget, and ignores it.
+    /// product. The portable kernel needs no budget and ignores it, as do the short kernels before and after a product.
     #[doc(alias("num_sms", "sm_count", "sm_margin"))]
     pub fn sm_budget(self, sms: usize) -> Self {
         Self { sm_budget: sms, ..self }

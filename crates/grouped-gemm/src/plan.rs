@@ -293,7 +293,8 @@ impl Plan {
         Request { loads: a.or(b), stores, ..Request::plain(*problem, *device) }.plan()
     }
 
-    /// The kernel that runs, and its tiles. There is none where CUTLASS is selected, or there are no groups.
+    /// The kernel that runs, and its tiles. There is none where CUTLASS is selected, where nothing is launched, or where
+    /// each of two weight tensors has a product of its own. A product that is given this config does not split K.
     pub fn config(&self) -> Option<Config> {
         match self.kernel {
             Choice::Hopper(config, _) | Choice::Portable(config) => Some(config),
