@@ -22,9 +22,10 @@ fn load(stream: &Stream, file: File) -> Result<sys::CUfunction> {
 pub fn bare_launcher(stream: &Stream) -> Result<impl FnMut() -> Result<()>> {
     let empty =
         load(stream, File { path: "bench/empty.cu", text: "extern \"C\" __global__ void empty() {}" })?;
-    // SAFETY: the kernel takes nothing and does nothing.
+    let one = (1, 1, 1);
     Ok(move || {
-        Ok(unsafe { result::launch_kernel(empty, (1, 1, 1), (32, 1, 1), 0, stream.cu_stream(), &mut []) }?)
+        // SAFETY: the kernel takes nothing and does nothing.
+        Ok(unsafe { result::launch_kernel(empty, one, (32, 1, 1), 0, stream.cu_stream(), &mut []) }?)
     })
 }
 
