@@ -17,26 +17,32 @@ constexpr bool TRANSPOSED = COLUMNWISE && S::COLUMNWISE_IS_TRANSPOSED;
 // The lines of the stored patch that blocks run along.
 constexpr Axis STORED_AXIS = TRANSPOSED ? ROWS : AXIS;
 
-// The scale of this thread's part of its `i`-th line.
-DEVICE float scale_of_line(const Side& x, const Tile& tile, u32 i) {
+// The scales of this thread's part of each of its lines. All are loaded before any is used, so that they take one latency.
+DEVICE void load_scales(const Side& x, const Tile& tile, float (&values)[PATCH]) {
   const Scales& scales = x.scales;
+  constexpr bool PER_LINE = SCALING != Scaling::PerTensor && SCALING != Scaling::Block128x128;
   auto [line, block] = scale_origin<SCALING>(AXIS, tile);
-  if (SCALING != Scaling::PerTensor && SCALING != Scaling::Block128x128) {
-    line += patch_across<STORED_AXIS>() * PATCH + i;
+  if (PER_LINE) {
+    line += patch_across<STORED_AXIS>() * PATCH;
     block += patch_along<STORED_AXIS>() * PATCH / S::LENGTH;
   }
-  if (!scales.data || line >= scales.lines || block >= scales.blocks) return 1;
-  const auto stored = scales.at<SCALING>(AXIS, line, block);
+  UNROLL for (float& value : values) value = 1;
+  if (!scales.data || line >= scales.lines || block >= scales.blocks) return;
+
+  const float amax = S::NVFP4 && x.amax ? x.amax[tile.group] : 0;
+  S::Stored stored[PATCH];
+  UNROLL for (u32 i = 0; i < PATCH; ++i) stored[i] =
+      scales.at<SCALING>(AXIS, min(line + PER_LINE * i, scales.lines - 1), block);
   // With no amax, NVFP4 gives codes times their block's scale alone.
-  if constexpr (S::NVFP4) return x.amax ? S::value(stored, x.amax[tile.group]) : E4M3::decode(stored, 0);
-  return S::value(stored, 0);
+  UNROLL for (u32 i = 0; i < PATCH; ++i) values[i] =
+      S::NVFP4 && !x.amax ? E4M3::decode(stored[i], 0) : S::value(stored[i], amax);
 }
 
 DEVICE void dequantize_tile(const Params& p, const Tile& tile) {
   const Window stored = COLUMNWISE ? columnwise_window<SCALING>(p.x.data, tile) : window_of(tile);
   const auto codes = load_patch<INPUT, ALIGNED>(p.x.data, stored);
   float scales[PATCH];
-  UNROLL for (u32 i = 0; i < PATCH; ++i) scales[i] = scale_of_line(p.x, tile, i);
+  load_scales(p.x, tile, scales);
   const auto value = [&](u32 i, u32 j) { return codes(i, j) * scales[STORED_AXIS == ROWS ? i : j]; };
   if constexpr (TRANSPOSED && !AS_STORED) {
     store_lines<COLUMNS>(make_patch<OUTPUT>([&](u32 i, u32 j) { return value(j, i); }), p.out, window_of(tile));
