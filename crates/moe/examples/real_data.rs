@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use fusewire_hadamard::{Mxfp4Cast, Nvfp4Cast};
 use fusewire_moe::cudarc::driver::CudaStream;
 use fusewire_moe::*;
 use fusewire_testkit::Fixture;
@@ -98,9 +99,47 @@ fn report_recipes(problem: &Problem) -> Result<()> {
         .try_for_each(|recipe| problem.report(&format!("FP8, {recipe:?}"), layer.recipe(recipe)))
 }
 
+fn report_narrow_formats(problem: &Problem) -> Result<()> {
+    let Problem { stream, routing, weights: [up, down], .. } = problem;
+    let stacks = [DeviceTensor::upload(stream, up)?, DeviceTensor::upload(stream, down)?];
+    let layout = |quantization: Quantization, stack: &DeviceTensor| {
+        quantization.weights_layout(stack.shape(), problem.experts())
+    };
+    let quantize = |quantization: Quantization| {
+        stacks.each_ref().map(|stack| {
+            let mut codes = Quantized::zeros(stream, layout(quantization, stack)?, Direction::BOTH)?;
+            quantize_weights(stream, stack.view(), codes.view_mut()).map(|()| codes)
+        })
+    };
+
+    let [up, down] = quantize(Quantization::Nvfp4);
+    let (up, down, state) = (up?, down?, stream.clone_htod(&[1, 0, 2, 0])?);
+    let layer = Layer::new(routing, up.view(), down.view())?;
+    problem.report("NVFP4", layer.stochastic(&state))?;
+    problem.report("NVFP4, no RHT", layer.stochastic(&state).rht(None))?;
+    problem.report("NVFP4, rounded to nearest", layer)?;
+
+    let [up, down] = quantize(Quantization::Mxfp8);
+    problem.report("MXFP8", Layer::new(routing, up?.view(), down?.view())?)?;
+
+    let [up, down] = stacks.each_ref().map(|stack| Mxfp4Cast::new(stack.view()).into_weights(stream));
+    problem.report("MXFP4 weights", Layer::new(routing, up?.view(), down?.view())?)?;
+
+    let [up, down] = stacks.each_ref().map(|stack| {
+        let mut codes = Quantized::zeros(stream, layout(Quantization::Nvfp4, stack)?, &[Direction::Rowwise])?;
+        Nvfp4Cast::new(stack.view()).run(stream, codes.view_mut()).map(|()| codes)
+    });
+    let (up, down) = (up?, down?);
+    problem.report(
+        "NVFP4 weights",
+        Layer::with_experts(routing, Experts::new(up.view(), down.view()).weights_only(true))?,
+    )
+}
+
 fn main() -> Result<()> {
     let folder: PathBuf = std::env::args_os().nth(1).context("usage: real_data FOLDER")?.into();
     let problem = Problem::load(&folder)?;
     println!("{:36}{}", "", RESULTS.map(|name| format!("{name:>8}")).concat());
-    report_recipes(&problem)
+    report_recipes(&problem)?;
+    report_narrow_formats(&problem)
 }
