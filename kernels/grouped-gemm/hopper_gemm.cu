@@ -1,6 +1,6 @@
 // The grouped GEMM for Hopper: one persistent, warp-specialised block on each SM.
 //
-//   warp 0   loads operands by TMA      warps 2, 3    load FP8 scales, or gather tokens
+//   warp 0   loads operands by TMA      warps 2, 3    load FP8 scales or narrow codes, or gather tokens
 //   warp 1   schedules tiles            warps 4..11   run the mainloop and the epilogue
 //                                       warps 12..15  exist only to load unaligned operands
 //
@@ -30,9 +30,9 @@
 // The policies that the constants choose.
 constexpr bool A_BY_TMA = !A::GATHERED && !REALIGNS, B_BY_TMA = !B::GATHERED && !REALIGNS;
 using LoaderA = Either<RELAYS, RelayLoaderA, Either<A_BY_TMA, TmaLoaderA, NoLoader>>;
-using LoaderB = Either<B_BY_TMA, Either<EXPANDS, CodeLoader, Either<B_PAIRED, PairLoaderB, TmaLoaderB>>, NoLoader>;
+using LoaderB = Either<B_BY_TMA && !EXPANDS, Either<B_PAIRED, PairLoaderB, TmaLoaderB>, NoLoader>;
 using Producer = TmaProducer<LoaderA, LoaderB>;
-using SecondProducer = Either<PROMOTES, ScaleProducer, GatherProducer>;
+using SecondProducer = Either<PROMOTES, ScaleProducer, Either<GATHERS, GatherProducer, CodeProducer>>;
 using Promotion = Either<SWAP_AB, SwappedPromotion, Either<OUTER_SCALES, OuterProductPromotion, RowPromotion>>;
 using Mainloop = Either<PROMOTES, MainloopFp8<Promotion>, Either<EXPANDS, MainloopExpand, Mainloop16>>;
 using SwigluEpilogue = Either<PASS == Pass::Forward, SwigluForwardEpilogue, SwigluBackwardEpilogue>;
@@ -62,7 +62,7 @@ DEVICE void produce(const Params& p, SharedStorage& shared, u32 warp) {
       TileScheduler().for_each_tile(p, push);
     }
     queue.push({});
-  } else if (LOADER_WARPS > 0) {
+  } else if (warp - 2 < LOADER_WARPS) {
     SecondProducer producer(shared, warp % 2);
     for (WorkTile tile; queue.pop(tile);) producer.load(p, shared, tile);
   }

@@ -121,14 +121,22 @@ impl Expansion {
         }
     }
 
-    /// `SharedStorage`, and `CodeStorage` after it.
-    pub fn shared_bytes(self, config: Config, epilogue_stages: usize) -> usize {
+    /// `SharedStorage`, and the barriers of the codes. Those take a page of 1024 bytes, and the other small parts two.
+    fn bytes_before_codes(self, config: Config, epilogue_stages: usize) -> usize {
         let Config { tile_rows, stages, .. } = config;
-        let (of_codes, k_boxes) = self.depths(tile_rows);
-        let code_stages = (stages - 1).div_ceil(of_codes / k_boxes) + 1;
-        let boxes = stages * k_boxes * tile_rows / TensorMap::BOX_ROWS + 2 * (code_stages + epilogue_stages);
-        // The barriers and the queue take up to two pages of 1024 bytes, and those of the codes a third.
-        boxes * BOX + 3 * 1024
+        (stages * self.depths(tile_rows).1 * tile_rows / TensorMap::BOX_ROWS + 2 * epilogue_stages) * BOX
+            + 3 * 1024
+    }
+
+    /// The codes reach at least as far ahead as the tokens, and take up to four stages if there is room.
+    fn code_stages(self, config: Config, epilogue_stages: usize) -> usize {
+        let (of_codes, k_boxes) = self.depths(config.tile_rows);
+        let room = Device::H100.shared_bytes.saturating_sub(self.bytes_before_codes(config, epilogue_stages));
+        ((config.stages - 1).div_ceil(of_codes / k_boxes) + 1).max((room / (2 * BOX)).min(4))
+    }
+
+    pub fn shared_bytes(self, config: Config, epilogue_stages: usize) -> usize {
+        self.bytes_before_codes(config, epilogue_stages) + self.code_stages(config, epilogue_stages) * 2 * BOX
     }
 
     pub fn epilogue_stages(self, config: Config, device: &Device) -> Option<usize> {
@@ -141,7 +149,13 @@ impl Expansion {
         if config.backend != Backend::Hopper {
             return config;
         }
-        let fits = |config: &Config| self.epilogue_stages(*config, device) == Some(2);
+        // The codes are a small load, so an idle block in the last cluster costs more than sharing the tokens saves.
+        let col_tiles = problem.typical_product().1.div_ceil(BLOCK_N);
+        let config =
+            if col_tiles % 2 == 1 && col_tiles < 32 { Config { cluster: 1, ..config } } else { config };
+        let fits = |config: &Config| {
+            self.epilogue_stages(*config, device) == Some(2) && self.code_stages(*config, 2) > 2
+        };
         (2..=12)
             .rev()
             .map(|stages| Config { stages, ..config })

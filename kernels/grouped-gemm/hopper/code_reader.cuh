@@ -18,11 +18,26 @@ class QuadFactors {
   DEVICE void begin(const BlockScales& view, const Problem& problem, u32 col) {
     scales = view, lines = scale_lines(problem), extent = scale_extent(problem), this->col = col;
     UNROLL for (u32 i = 0; i < 2; ++i) rows[i] = scales.row(min(col + m_line_of(2 * i), lines - 1));
-    fetch(0);
+    own_k = lane_id() % 4 * HELD * RUN;
+    fetch();
   }
 
-  // Takes up the stage that was fetched, and starts fetching the one from `next_k`.
-  DEVICE void advance(u32 next_k) {
+  // Starts fetching the next stage. Past the end there are only codes of zero, which any finite scale suits.
+  DEVICE void fetch() {
+    UNROLL for (u32 i = 0, k = own_k; i < HELD; ++i, k += RUN) {
+      UNROLL for (u32 j = 0; j < 2; ++j) {
+        const u32 line = k + m_line_of(2 * j);
+        const bool exists = BLOCKS_ALONG_K ? k < extent : line < lines && col < extent;
+        const Format::Scale* scale = BLOCKS_ALONG_K ? rows[j] + scales.offset(own_k / Format::LENGTH) + i
+                                                    : scales.row(line) + scales.offset(col / Format::LENGTH);
+        fetched[i][j] = exists ? load<Format::Scale>(scale) : 0;
+      }
+    }
+    own_k += CODE_K;
+  }
+
+  // Takes up the stage that was fetched.
+  DEVICE void take_up() {
     u32 largest = 0;
     UNROLL for (const auto& [a, b] : fetched) largest = max(largest, max(a, b));
     folded = EXPANSION != Expansion::Mxfp4 || __all_sync(ALL_LANES, Mxfp4Factors::can_fold(largest));
@@ -30,7 +45,7 @@ class QuadFactors {
     if (__builtin_expect(!folded, false)) {
       UNROLL for (u32 i = 0; i < HELD; ++i) held[i] = Format::factors(fetched[i][0], fetched[i][1], false);
     }
-    fetch(next_k);
+    UNROLL for (Format::Factors& factors : held) fence(factors);
   }
 
   // For the `run`-th run of the stage's `round`-th round.
@@ -43,23 +58,12 @@ class QuadFactors {
  private:
   static constexpr u32 HELD = CODE_K / RUN / 4;
 
-  // Past the end there are only codes of zero, which any finite scale suits.
-  DEVICE void fetch(u32 first_k) {
-    const u32 own_k = first_k + lane_id() % 4 * HELD * RUN;
-    UNROLL for (u32 i = 0, k = own_k; i < HELD; ++i, k += RUN) {
-      UNROLL for (u32 j = 0; j < 2; ++j) {
-        const u32 line = k + m_line_of(2 * j);
-        const bool exists = BLOCKS_ALONG_K ? k < extent : line < lines && col < extent;
-        const Format::Scale* scale = BLOCKS_ALONG_K ? rows[j] + scales.offset(own_k / Format::LENGTH) + i
-                                                    : scales.row(line) + scales.offset(col / Format::LENGTH);
-        fetched[i][j] = exists ? load<Format::Scale>(scale) : 0;
-      }
-    }
-  }
+  static DEVICE void fence(u32& factors) { asm volatile("" : "+r"(factors)::"memory"); }
+  static DEVICE void fence(u64& factors) { asm volatile("" : "+l"(factors)::"memory"); }
 
   BlockScales scales;
   const Format::Scale* rows[2];
-  u32 lines, extent, col;
+  u32 lines, extent, col, own_k;
   u32 fetched[HELD][2];
   Format::Factors held[HELD];
 };
@@ -113,16 +117,25 @@ class CodeReader {
     own = from_lane(row * BOX_BYTES + (byte ^ m_line_of(0) * 16) + in_quad, lane_id());
   }
 
-  // Takes up the stage that starts at `k`.
-  DEVICE void enter(u32 k) {
+  // Takes up the next stage.
+  DEVICE void enter() {
     const bool is_full = storage.pipeline.full[state.index].has_ended(state.phase);
-    factors.advance(k + CODE_K);
+    factors.take_up();
     if (!is_full) storage.pipeline.consumer_wait(state);
+    // Before that branch, the loads would need registers of their own, and a move that waits for them.
+    factors.fetch();
   }
 
-  DEVICE void leave() {
-    arrive_as_warp(storage.pipeline.empty[state.index]);
+  // Returns the stage that it has left. That is released once its codes have been widened: a load from shared memory can
+  // queue for longer than TMA takes to refill it.
+  DEVICE u32 leave() {
+    const u32 left = state.index;
     state.advance();
+    return left;
+  }
+
+  DEVICE void release(u32 stage) {
+    if (stage != NONE && lane_id() == 0) storage.pipeline.empty[stage].arrive();
   }
 
   // Starts loading the stage's `index`-th round.

@@ -8,8 +8,8 @@ struct CodeStage {
   Box boxes[2];
 };
 constexpr u32 CODE_K_BLOCKS = CODE_K / BLOCK_K;
-// Enough never to hold back the stages of A.
-constexpr u32 CODE_STAGES = ceil_div(STAGES - 1, CODE_K_BLOCKS) + 1;
+// They fill what is left, but for a page of barriers.
+constexpr u32 CODE_STAGES = EXPANDS ? (SHARED_BYTES - sizeof(SharedStorage) - 1024) / sizeof(CodeStage) : 2;
 
 struct CodeStorage {
   CodeStage stages[CODE_STAGES];
@@ -19,4 +19,4 @@ struct CodeStorage {
 
   DEVICE void init() { pipeline.init(1, CONSUMER_WARPS); }
 };
-static_assert(!EXPANDS || sizeof(SharedStorage) + sizeof(CodeStorage) <= SHARED_BYTES);
+static_assert(CODE_STAGES >= 2);

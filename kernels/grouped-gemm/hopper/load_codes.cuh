@@ -1,4 +1,4 @@
-// The loader of an expanded B. It puts nothing into the stages of A, and fills those of the codes ahead of them.
+// The producer of an expanded B, which fills the stages of the codes.
 //
 // Rows of codes seldom start on a line of L2, so the next box needs the rest of each: none may be evicted early.
 #pragma once
@@ -6,55 +6,56 @@
 #include "grouped-gemm/hopper/code_storage.cuh"
 #include "grouped-gemm/hopper/tma_view.cuh"
 
-class CodeLoader {
+// It runs on warp 2, which refills a stage as soon as that is free. If that warp gathers, the TMA warp stands in.
+class CodeProducer {
  public:
-  // An MN-major box of four-bit codes also has those of the next tile.
-  DEVICE CodeLoader(const Params& p, const WorkTile& tile) : p(p), tile(tile), view(p.b, p.b_map, tile.problem) {}
+  CodeProducer() = default;
+  DEVICE CodeProducer(SharedStorage&, u32) {}
 
-  DEVICE u32 bytes() const { return 0; }
-  DEVICE void load(Stage&, u32, Barrier&) const {}
+  DEVICE void load(const Params& p, SharedStorage& shared, const WorkTile& tile) {
+    NO_UNROLL for (u32 k = 0; k < tile.problem.k; k += CODE_K) load_stage(p, shared, tile, k);
+  }
 
-  // The whole warp calls this before the tile's `i`-th k-block.
-  DEVICE void load_ahead(CodeStorage& codes, PipelineState<CODE_STAGES>& state, u32 i) const {
-    if (i % CODE_K_BLOCKS != 0) return;
-    const u32 k = k_at(tile, i);
-    if (i == 0) prefetch_scales(0);
-    prefetch_scales(k + CODE_K);
+  // The whole warp calls this. An MN-major box of four-bit codes also has those of the next tile.
+  DEVICE void load_stage(const Params& p, SharedStorage& shared, const WorkTile& tile, u32 k) {
+    CodeStorage& codes = CodeStorage::after(shared);
+    const TmaView<B::STORAGE, B::K_MAJOR> view(p.b, p.b_map, tile.problem);
+    if (k == 0) prefetch_scales(p, tile, 0);
+    prefetch_scales(p, tile, k + CODE_K);
+    // Two stages cannot hide the latency of memory, so the codes wait in L2.
+    if (CODE_STAGES == 2 && elect_one())
+      UNROLL for (u32 box = 0; box < 2; ++box) tma_prefetch(view.map, box_at(view, tile, box, k));
     codes.pipeline.producer_acquire(state);
     if (elect_one()) {
       Barrier& full = codes.pipeline.full[state.index];
       full.arrive_expecting(sizeof(CodeStage));
       UNROLL for (u32 box = 0; box < 2; ++box) {
-        tma_load<1>(codes.stages[state.index].boxes[box], view.map, box_at(box, k), full);
-        if (PREFETCHES && k + CODE_K < tile.problem.k) tma_prefetch(view.map, box_at(box, k + CODE_K));
+        tma_load<1>(codes.stages[state.index].boxes[box], view.map, box_at(view, tile, box, k), full);
       }
     }
     state.advance();
   }
 
  private:
-  // Two stages cannot hide the latency of memory, and the highest tiles have no room for a third.
-  static constexpr bool PREFETCHES = CODE_STAGES == 2;
-
-  DEVICE Coord box_at(u32 box, u32 k) const {
+  template <class View> static DEVICE Coord box_at(const View& view, const WorkTile& tile, u32 box, u32 k) {
     Coord at = B::K_MAJOR ? view.at(column_of(tile, box * BOX_ROWS), k) : view.at(tile.col, k + box * BOX_ROWS);
     if (B::Type::BITS == 4) at.col /= 2;
     return at;
   }
 
   // The consumers fetch their own scales, too shortly before they need them to wait for memory.
-  DEVICE void prefetch_scales(u32 k) const {
+  static DEVICE void prefetch_scales(const Params& p, const WorkTile& tile, u32 k) {
     const Problem& problem = tile.problem;
     const BlockScales scales(p.b, problem);
     const u32 place = BLOCKS_ALONG_K ? k + CODE_K - 1 : tile.col;
     const u32 block = min(place, scale_extent(problem) - 1) / Format::LENGTH;
     UNROLL for (u32 i = 0; i < BLOCK_N; i += WARP) {
       const u32 first = BLOCKS_ALONG_K ? column_of(tile, i / BOX_ROWS * BOX_ROWS) + i % BOX_ROWS : k + i;
-      prefetch_to_l2(scales.row(min(first + lane_id(), scale_lines(problem) - 1)) + scales.offset(block));
+      // Columnwise MXFP8 has a row of scales for each block, so the lanes take all four of the stage's.
+      const u32 own_block = EXPANSION == Expansion::Mxfp8Columnwise ? block - min(block, lane_id() % 4) : block;
+      prefetch_to_l2(scales.row(min(first + lane_id(), scale_lines(problem) - 1)) + scales.offset(own_block));
     }
   }
 
-  const Params& p;
-  const WorkTile& tile;
-  const TmaView<B::STORAGE, B::K_MAJOR> view;
+  PipelineState<CODE_STAGES> state;
 };

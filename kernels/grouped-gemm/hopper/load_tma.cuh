@@ -3,7 +3,7 @@
 //   bytes()                   what lands in this block's stage, for each k-block
 //   load(stage, i, barrier)   starts the copies of the tile's `i`-th k-block, from one thread
 #pragma once
-#include "grouped-gemm/hopper/code_storage.cuh"
+#include "grouped-gemm/hopper/load_codes.cuh"
 #include "grouped-gemm/hopper/load_saved.cuh"
 
 // Beside four-bit weights, whole boxes of a few tokens would be most of what L2 delivers. A list has no descriptors for less.
@@ -70,7 +70,7 @@ template <class LoaderA, class LoaderB> class TmaProducer {
     const LoaderA a(p, tile);
     const LoaderB b(p, tile);
     NO_UNROLL for (u32 i = 0; i < k_blocks_of(tile); ++i, state.advance()) {
-      if constexpr (EXPANDS) b.load_ahead(CodeStorage::after(shared), code_state, i);
+      if (EXPANDS && GATHERS && i % CODE_K_BLOCKS == 0) codes.load_stage(p, shared, tile, k_at(tile, i));
       shared.stage_pipeline.producer_acquire(state);
       if (!elect_one()) continue;
       Barrier& full = shared.stage_pipeline.full[state.index];
@@ -89,5 +89,5 @@ template <class LoaderA, class LoaderB> class TmaProducer {
 
  private:
   PipelineState<STAGES> state;
-  PipelineState<CODE_STAGES> code_state;
+  CodeProducer codes;
 };

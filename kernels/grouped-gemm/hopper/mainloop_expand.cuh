@@ -13,7 +13,10 @@ class MainloopExpand {
   static constexpr bool OVERWRITES = false;
 
   DEVICE MainloopExpand(SharedStorage& shared, u32 consumer)
-      : stages(shared), codes(shared, consumer), consumer(consumer) {}
+      : stages(shared),
+        codes(shared, consumer),
+        consumer(consumer),
+        first_empty(from_lane(twin_address(shared.stage_pipeline.empty, lane_id() % CLUSTER), lane_id())) {}
 
   // Starts loading a tile's first scales, while the tile before it is stored.
   DEVICE void prefetch(const Params& p, const WorkTile& tile) {
@@ -24,7 +27,7 @@ class MainloopExpand {
 
   // What comes before the first round, once for all heights.
   DEVICE void begin(const WorkTile& tile) {
-    if (tile.problem.k > 0) codes.enter(0);
+    if (tile.problem.k > 0) codes.enter();
     first_round = codes.read(0);
     first_round.widen();
     if (!first_round.is_folded()) first_round.restore();
@@ -47,16 +50,18 @@ class MainloopExpand {
         issue(current, box, accumulators);
 
         const bool has_read_stage = (box + 2) % K_BOXES == 0 && (BLOCK_K == CODE_K || (k + BOX_K) % CODE_K == 0);
-        if (has_read_stage && k + BOX_K < depth) codes.leave(), codes.enter(k + BOX_K);
+        u32 left = NONE;
+        if (has_read_stage && k + BOX_K < depth) left = codes.leave(), codes.enter();
         if (box + 1 == K_BOXES) done = stages.advance();
         prepare(round, box + 1 == K_BOXES, k < depth);
+        codes.release(left);
         wgmma_wait<0>();
         fence_operands<COUNT>(accumulators);
       }
-      stages.release(K_BOXES > 1 && done == NONE ? stages.advance() : done);
+      release(K_BOXES > 1 && done == NONE ? stages.advance() : done);
     }
     while (k < depth);
-    codes.leave();
+    codes.release(codes.leave());
     UNROLL for (u32 i = 0; i < COUNT; ++i) accumulators[i] *= tensor_scales.of_line(first_column(tile) + m_line_of(i));
   }
 
@@ -64,6 +69,11 @@ class MainloopExpand {
 
  private:
   DEVICE u32 first_column(const WorkTile& tile) const { return column_of(tile, consumer * BOX_ROWS) + warp_line(); }
+
+  // `StageReader::release`, with no integer instruction to queue behind the other consumer's widening.
+  DEVICE void release(u32 stage) const {
+    if (lane_id() < CLUSTER) Barrier::arrive_at(first_empty + stage * sizeof(Barrier));
+  }
 
   // Starts multiplying a round by the k-block's `box`-th 64 of K.
   template <u32 COUNT> DEVICE void issue(Round current, u32 box, float (&accumulators)[COUNT]) {
@@ -89,7 +99,7 @@ class MainloopExpand {
   }
 
   CodeReader codes;
-  const u32 consumer;
+  const u32 consumer, first_empty;
   TensorScales tensor_scales = {};
   Round first_round;
 };

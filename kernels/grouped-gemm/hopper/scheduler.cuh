@@ -78,8 +78,8 @@ class RowSplit {
 // A tile's time, in units of the kernel's own. Errors here do more than leave the clusters uneven: tiles that should share
 // k-blocks in L2 drift apart. A low tile still waits for its 128 lines of B, and the epilogue costs about one k-block.
 DEVICE u32 cost_of(u32 rows, u32 k_blocks) {
-  // Expanding B takes as long as multiplying 100 rows, and is slower while the tensor cores use the registers.
-  if (EXPANDS) return max(ceil_div(rows, 8), 13 + rows / 21) * (K_BOXES * k_blocks + 4);
+  // Expanding B takes as long as multiplying 80 rows, and is slower while the tensor cores use the registers.
+  if (EXPANDS) return max(ceil_div(rows, 8), 10 + rows / 12) * (K_BOXES * k_blocks + 4);
   const u32 of_k_block = SWAP_AB ? max(ceil_div(rows, 16), 7u) : 4 + 7 * ceil_div(rows, M_STEP);
   return of_k_block * (k_blocks + 1);
 }

@@ -8,8 +8,8 @@ constexpr u32 REALIGNING_WARPS = REALIGNS ? WARPGROUP / WARP : 0;
 constexpr bool GATHERS = (A::GATHERED || B::GATHERED) && !REALIGNS;
 // Whether the blocks of a cluster pass each other the A that they gather.
 constexpr bool RELAYS = A::GATHERED && CLUSTER > 1;
-// The warps that load what TMA cannot: scales, or gathered tokens.
-constexpr u32 LOADER_WARPS = PROMOTES || GATHERS ? 2 : 0;
+// The warps that load what TMA cannot: scales, or gathered tokens. Or else one that loads codes.
+constexpr u32 LOADER_WARPS = PROMOTES || GATHERS ? 2 : EXPANDS;
 static_assert(STAGES >= 2 && !(PROMOTES && GATHERS));
 
 // One k-block of both operands.

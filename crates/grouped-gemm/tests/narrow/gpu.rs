@@ -18,13 +18,7 @@ const HIGH: &[usize] = &[256, 0, 140, 161, 530, 9, 200, 250, 88];
 fn tiled(case: Case, tile_rows: usize, cluster: usize) -> Case {
     let problem = Problem::new(case.pass, DType::BF16, 1, 1, 1, 1);
     let mut config = Config::choose(&problem, &Device::of(gpu().context()).unwrap());
-    // As many stages as a large product gets.
-    let has_deep_codes = match case.forms[1] {
-        Form::Cast(scaling) => scaling.is_nvfp4(),
-        _ => case.pass == Pass::Forward,
-    };
-    (config.tile_rows, config.cluster) = (tile_rows, cluster);
-    config.stages = if tile_rows == 256 && has_deep_codes { 5 } else { 4 };
+    (config.tile_rows, config.cluster, config.stages) = (tile_rows, cluster, 4);
     Case { config: Some(config), ..case }
 }
 
