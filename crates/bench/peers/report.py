@@ -73,6 +73,15 @@ def layer(results: dict[str, Rows]) -> Table:
                 yield f"`{name}`", peer, *figures, over(rows, fastest_rival(rows)) if peer == OURS else ""
 
 
+def narrow(results: dict[str, Rows]) -> Table:
+    """The products of narrow.json, each against the BF16 one whose name it extends."""
+    formats = ["mxfp4_weights", "nvfp4_weights", "nvfp4", "mxfp8"]
+    yield "Workload", *(f"`{name}`" for name in formats)
+    for plain in (f"{op}/{model}" for model in ("qwen3", "deepseek") for op in ("fprop", "dgrad", "wgrad")):
+        ours = (results.get(f"{plain}/{name}", {}).get(OURS) for name in formats)
+        yield f"`{plain}`", *(f"{results[plain][OURS]['us'] / row['us']:.2f}" if row else "" for row in ours)
+
+
 def markdown(table: Table) -> str:
     head, *body = ([*map(str, row)] for row in table)
     rules = [
@@ -103,6 +112,7 @@ def main() -> None:
     results = {name: measured[name] for name in WORKLOADS}
     page = (DOCS / "benchmarks.md").read_text()
     page = re.sub(r"(<!-- training -->\n)(\|.*\n)*", rf"\g<1>{markdown(training(measured))}", page)
+    page = re.sub(r"(<!-- narrow -->\n)(\|.*\n)*", rf"\g<1>{markdown(narrow(measured))}", page)
     for table in (memory, gemm, layer):
         page = re.sub(rf"(<!-- {table.__name__} -->\n)(\|.*\n)*", rf"\g<1>{markdown(table(results))}", page)
     (DOCS / "benchmarks.md").write_text(page)
