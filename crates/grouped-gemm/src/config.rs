@@ -70,7 +70,8 @@ impl Problem {
 #[non_exhaustive]
 pub enum Backend {
     /// TMA and wgmma, persistent, for `sm_90a`. Where the rows of an input do not start at multiples of 16 bytes,
-    /// it loads them by other means and with tiles of its own, and the [`Plan`](crate::Plan) says so.
+    /// it loads them by other means and with tiles of its own, and the [`Plan`](crate::Plan) says so. A product that
+    /// expands its weights then takes the portable kernel.
     #[doc(alias = "sm90")]
     Hopper,
     /// `mma.sync`, for `sm_80` and later and any alignment.

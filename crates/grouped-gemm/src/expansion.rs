@@ -96,7 +96,7 @@ impl Expansion {
     }
 
     /// Whether the lines of B lie along memory. Columnwise NVFP4 is stored transposed.
-    fn is_k_major(self) -> bool {
+    pub fn is_k_major(self) -> bool {
         self.along_rows || (self.format, self.direction) == (Format::Nvfp4, Direction::Columnwise)
     }
 

@@ -4,7 +4,7 @@ use std::sync::{Mutex, PoisonError};
 
 use bytemuck::Zeroable;
 use fusewire_core::cudarc::driver::CudaStream;
-use fusewire_core::kernel::{ColumnSums, Summands, TensorMap, Work};
+use fusewire_core::kernel::{Call, ColumnSums, Summands, TensorMap, Work};
 use fusewire_core::{Error, Result, Shape, Shaped};
 
 use crate::bind::BoundGemm;
@@ -70,20 +70,24 @@ impl BoundGemm<'_> {
         // SAFETY: the extents of all operands agree, all are bound to the call, the descriptors cover those buffers,
         // and the kernels clamp the groups and the indices to them.
         unsafe {
-            self.widening.take().map_or(Ok(()), |widening| widening.launch(&self.call))?;
+            let widening = self.widening.take();
+            let widen = |call: &Call<'_>| widening.map_or(Ok(()), |widening| widening.launch(call));
             match plan.kernel {
                 Choice::Hopper(config, _)
                     if let Some(kernel) = Hopper::of(self.product, &plan, self.call.device()) =>
                 {
                     let cluster = config.cluster * plan.slices;
                     let function = self.call.load(kernel)?.in_clusters_of(cluster as u32);
+                    widen(&self.call)?;
                     self.call.launch(function, self.persistent_blocks(cluster), &self.params)?;
                 }
                 Choice::Portable(_) => {
                     let kernel = Portable { product: self.product, aligned: !plan.realigns };
                     let blocks =
                         Work::exactly(self.most_tiles, self.params.groups.count).blocks(self.call.device());
-                    self.call.launch(self.call.load(kernel)?, blocks, &self.params)?;
+                    let function = self.call.load(kernel)?;
+                    widen(&self.call)?;
+                    self.call.launch(function, blocks, &self.params)?;
                 }
                 #[cfg(feature = "cutlass")]
                 Choice::Cutlass if let Some(cutlass) = self.cutlass => {

@@ -65,6 +65,7 @@ pub(crate) enum Obstacle {
     Gelu,
     Fp8Swiglu,
     PartialSwiglu,
+    TransposedCodes,
     CodesFromLines,
 }
 
@@ -213,10 +214,10 @@ impl Request {
     /// Beside the scales of every line of B, the highest tiles have room for their last stage or for a second
     /// buffer in the epilogue. Their mainloop is slow enough to need the buffer more.
     fn own_config(&self) -> Config {
-        if let Some(expansion) = self.expansion {
-            return expansion.config(&self.problem, &self.device);
-        }
-        let config = Config::choose_up_to(self.most_tile_rows(), &self.problem, &self.device);
+        let config = match self.expansion {
+            Some(expansion) => expansion.config(&self.problem, &self.device),
+            None => Config::choose_up_to(self.most_tile_rows(), &self.problem, &self.device),
+        };
         let is_cramped = self.b_line_scales && config.tile_rows == 256;
         let mut config = Config { stages: config.stages - usize::from(is_cramped), ..config };
         while config.stages > 2 && self.epilogue(config).1 == Some(Obstacle::NoRoomForBoxes) {
@@ -256,6 +257,13 @@ impl Request {
             None => (Epilogue::TmaStore, None),
             // The 16-bit epilogues take only swapped tiles, and load their row scales into registers that FP8 lacks.
             Some(_) if is_fp8 && !self.quantizes => (Epilogue::TmaStore, Some(Obstacle::Fp8Swiglu)),
+            // A box of MN-major codes has neighbouring columns, and not some of the gate's and some of up's.
+            Some(_)
+                if self.problem.pass == Pass::Forward
+                    && self.expansion.is_some_and(|it| !it.is_k_major()) =>
+            {
+                (Epilogue::TmaStore, Some(Obstacle::TransposedCodes))
+            }
             Some(false) => (Epilogue::TmaStore, Some(Obstacle::PartialSwiglu)),
             Some(true) if self.quantizes && is_fp8 && !self.b_line_scales => (Epilogue::SwigluCodes, None),
             Some(true) if self.quantizes => (Epilogue::TmaStore, Some(Obstacle::CodesFromLines)),
@@ -359,6 +367,7 @@ impl fmt::Display for Obstacle {
             Self::Gelu => write!(f, "gelu is on"),
             Self::Fp8Swiglu => write!(f, "only 16-bit products and FP8 outputs fuse it"),
             Self::CodesFromLines => write!(f, "an FP8 output needs FP8 weights whose rows share scales"),
+            Self::TransposedCodes => write!(f, "the quantized weights are transposed"),
             Self::PartialSwiglu => write!(
                 f,
                 "its units are no multiple of 64 (128 for FP8 gradients), or its rows are unaligned"

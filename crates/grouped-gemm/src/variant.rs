@@ -416,8 +416,8 @@ fn quantizing(products: &[Product]) -> Vec<Hopper> {
     all
 }
 
-/// A product for each way to read codes and their scales, with the tokens of a group. Formats are independent of all other
-/// options, so they are not combined with them.
+/// A product for each way to read codes and their scales, with the tokens of a group. The two on a checkpoint's NVFP4 get
+/// the SwiGLU epilogues.
 fn expanding(products: &[Product]) -> Vec<(Product, usize)> {
     use DType::{BF16, E2M1, E4M3, E8M0, F32};
     use Direction::{Columnwise, Rowwise};
@@ -478,7 +478,9 @@ pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
     hopper.splice(..0, quantizing(&products));
     for (product, tokens) in expanding(&products) {
         let problem = Problem::new(product.pass, DType::BF16, 128, 128 * tokens, 4096, 4096);
-        let request = Request { expansion: product.expansion, ..Request::plain(problem, Device::H100) };
+        let swiglu = (product.b_scales == Some(DType::E4M3)).then_some(true);
+        let request =
+            Request { expansion: product.expansion, swiglu, ..Request::plain(problem, Device::H100) };
         hopper.splice(..0, Hopper::of(product, &request.plan(), &Device::H100));
         portable.insert(0, Portable { product, aligned: true });
     }

@@ -5,7 +5,8 @@ use fusewire_transpose::Cast;
 
 use crate::Quantization;
 
-/// The layout in which a [`Layer`](crate::Layer) reads a stack of `shape` in FP8: E4M3 with 128x128 scales.
+/// The layout in which a [`Layer`](crate::Layer) reads a stack of `shape` in FP8: E4M3 with 128x128 scales. It is short
+/// for [`Quantization::weights_layout`] of `Fp8`.
 pub fn weights_layout(shape: Shape, experts: usize) -> Result<Layout> {
     Quantization::Fp8.weights_layout(shape, experts)
 }

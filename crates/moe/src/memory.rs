@@ -122,8 +122,12 @@ const COPIES: &[Uses] = &[
     (XAgain, None, DispatchXAgain, &[UpWgrad]),
 ];
 
-/// MXFP8 and NVFP4 have these too.
-const MICROSCALED: &[Uses] = &[(Wide, None, DispatchX, &[Down]), (WideAgain, None, DispatchDy, &[UpDgrad])];
+/// MXFP8 and NVFP4 have these too. Their first product writes the units itself, while it still reads the amaxes of `x`.
+const MICROSCALED: &[Uses] = &[
+    (Units, None, Up, &[CastUnits]),
+    (Wide, None, DispatchX, &[Down]),
+    (WideAgain, None, DispatchDy, &[UpDgrad]),
+];
 
 const MOST_TENSORS: usize = IN_FP8.len() + MICROSCALED.len();
 
@@ -163,7 +167,8 @@ impl Extents {
                 Quantization::Fp8 => [IN_FP8, &[]],
                 Quantization::Mxfp8 | Quantization::Nvfp4 => [IN_FP8, MICROSCALED],
             };
-            common.iter().chain(extra)
+            let is_replaced = move |uses: &Uses| extra.iter().any(|own| (own.0, own.1) == (uses.0, uses.1));
+            common.iter().filter(move |uses| !is_replaced(uses)).chain(extra)
         });
         let is_forward = |uses: &&Uses| uses.2 < DispatchDy;
         forward.filter(is_forward).chain(backward.filter(move |uses| !is_forward(uses)))
@@ -399,6 +404,16 @@ mod tests {
         };
         let kinds = [(BF16, false), (BF16, true), (FP8, false), (FP8, true)];
         assert_eq!(kinds.map(mib), [[192, 448], [192, 448], [192, 588], [192, 355]]);
+    }
+
+    #[test]
+    fn nvfp4s_units_do_not_overlay_the_amaxes_of_x() {
+        for purpose in PURPOSES {
+            let memory = sizes([65536, 128, 2048, 768], (Quantization::Nvfp4, false)).place(*purpose, false);
+            let [units, x] = [(Units, None), (X, Some(Rowwise))]
+                .map(|(name, form)| memory.place(name, form).unwrap().bytes());
+            assert!(units.end <= x.start || x.end <= units.start, "{units:?} and {x:?}");
+        }
     }
 
     #[test]

@@ -6,6 +6,8 @@
 #include "grouped-gemm/hopper/code_storage.cuh"
 #include "grouped-gemm/hopper/tma_view.cuh"
 
+static_assert(!EXPANDS || B::K_MAJOR || !PAIRS_HALVES, "an MN-major box has neighbouring columns");
+
 // It runs on warp 2, which refills a stage as soon as that is free. If that warp gathers, the TMA warp stands in.
 class CodeProducer {
  public:

@@ -119,6 +119,23 @@ mod gpu {
 
     #[test]
     #[ignore = "needs a GPU"]
+    fn mxfp4_may_be_transposed() {
+        let (stream, mut problem) = (gpu(), Problem::new(DType::BF16, 50, 2, 4, 160, 128));
+        let turned = |stack: &HostTensor| {
+            let (Shape { dtype, rows, cols }, each) = (stack.shape(), stack.shape().rows / problem.experts);
+            let shape = Shape::new(dtype, rows / each * cols, each);
+            HostTensor::from_fn(shape, |row, col| stack.get(row / cols * each + col, row % cols))
+        };
+        let [up, down] = [&mut problem.up, &mut problem.down].map(|stack| {
+            let weights = quantize_stored(&turned(stack), WeightFormat::Mxfp4, 1, DType::E8M0);
+            *stack = turned(&weights.dequantize());
+            GuardedStored::new(&stream, &weights, Placement::Dense)
+        });
+        check(&problem, Experts::new(up.view(), down.view()).transposed(true), &problem.exact(), LAYER_ERROR);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
     fn fp8_has_a_backward_pass() {
         let (stream, mut problem) = (gpu(), problem());
         let [up, down] = [&mut problem.up, &mut problem.down].map(|stack| {
