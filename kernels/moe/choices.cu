@@ -7,28 +7,51 @@
 
 struct NoBias;
 
+constexpr u32 IN_FLIGHT = 4;
+
 // What a combine adds to each row, times its gate.
 struct ExpertBias {
   Matrix biases;  // a row for each expert
   Groups experts;
   const float* row_gates;
 
-  // The last expert that starts at or before `row`.
-  DEVICE u32 expert_of(u32 row) const {
-    u32 expert = 0;
+  // For each row, the last expert that starts at or before it. The searches take their steps together.
+  DEVICE void experts_of(const u32 (&rows)[IN_FLIGHT], u32 (&found)[IN_FLIGHT]) const {
+    UNROLL for (u32& expert : found) expert = 0;
     for (u32 step = 1u << 31 >> __clz(experts.count); step > 0; step /= 2) {
-      if (expert + step < experts.count && u32(experts.offset(expert + step)) <= row) expert += step;
+      UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i) {
+        const u32 next = min(found[i] + step, experts.count - 1);
+        if (u32(experts.offset(next)) <= rows[i]) found[i] = next;
+      }
     }
-    return expert;
+  }
+};
+
+// The biases of a few rows, which are all loaded before any is used.
+template <class T> class BiasLines {
+ public:
+  DEVICE BiasLines(const ExpertBias& bias, const u32 (&rows)[IN_FLIGHT], u32 col, u32 count) {
+    u32 experts[IN_FLIGHT];
+    bias.experts_of(rows, experts);
+    UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i) {
+      lines[i] = load_line<T, ALIGNED>(bias.biases.row(experts[i]), col, rows[i] == NONE ? 0 : count);
+      gates[i] = rows[i] == NONE ? 0 : bias.row_gates[rows[i]];
+    }
   }
 
-  template <class T> DEVICE void add_to(float (&sums)[8], u32 row, u32 col, u32 count) const {
-    if constexpr (!is_same<T, NoBias>) {
-      if (row == NONE) return;
-      const Line<T> bias = load_line<T, ALIGNED>(biases.row(expert_of(row)), col, count);
-      UNROLL for (u32 j = 0; j < 8; ++j) sums[j] = fmaf(row_gates[row], bias[j], sums[j]);
-    }
+  DEVICE void add_to(float (&sums)[8], u32 i) const {
+    UNROLL for (u32 j = 0; j < 8; ++j) sums[j] = fmaf(gates[i], lines[i][j], sums[j]);
   }
+
+ private:
+  Line<T> lines[IN_FLIGHT];
+  float gates[IN_FLIGHT];
+};
+
+template <> class BiasLines<NoBias> {
+ public:
+  DEVICE BiasLines(const ExpertBias&, const u32 (&)[IN_FLIGHT], u32, u32) {}
+  DEVICE void add_to(float (&)[8], u32) const {}
 };
 
 struct Params {
@@ -39,8 +62,6 @@ struct Params {
   ExpertBias bias;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
-
-constexpr u32 IN_FLIGHT = 4;
 
 // Calls `visit` with the rows of a few choices at a time. A choice that has none has NONE.
 template <class Visit> DEVICE void for_rows_of(const Params& p, u32 token, Visit visit) {
@@ -68,10 +89,11 @@ DEVICE void combine(const Params& p, u32 token, u32 col, u32 count) {
     UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i) {
       lines[i] = load_line<TYPE, ALIGNED>(p.routed.row(rows[i]), col, rows[i] == NONE ? 0 : count);
     }
+    const BiasLines<BIAS> biases(p.bias, rows, col, count);
     UNROLL for (u32 i = 0; i < IN_FLIGHT; ++i) {
       const float gate = p.row_gates && rows[i] != NONE ? p.row_gates[rows[i]] : 1;
       UNROLL for (u32 j = 0; j < 8; ++j) sums[j] = fmaf(gate, lines[i][j], sums[j]);
-      p.bias.add_to<BIAS>(sums, rows[i], col, count);
+      biases.add_to(sums, i);
     }
   });
   store_line<TYPE, ALIGNED>(p.tokens.row(token), col, make_line<TYPE>([&](u32 j) { return sums[j]; }), count);
