@@ -153,6 +153,7 @@ impl Expansion {
         let col_tiles = problem.typical_product().1.div_ceil(BLOCK_N);
         let config =
             if col_tiles % 2 == 1 && col_tiles < 32 { Config { cluster: 1, ..config } } else { config };
+        // Two stages of codes cannot hide the latency of memory.
         let fits = |config: &Config| {
             self.epilogue_stages(*config, device) == Some(2) && self.code_stages(*config, 2) > 2
         };

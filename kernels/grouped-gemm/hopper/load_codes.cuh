@@ -24,9 +24,6 @@ class CodeProducer {
     const TmaView<B::STORAGE, B::K_MAJOR> view(p.b, p.b_map, tile.problem);
     if (k == 0) prefetch_scales(p, tile, 0);
     prefetch_scales(p, tile, k + CODE_K);
-    // Two stages cannot hide the latency of memory, so the codes wait in L2.
-    if (CODE_STAGES == 2 && elect_one())
-      UNROLL for (u32 box = 0; box < 2; ++box) tma_prefetch(view.map, box_at(view, tile, box, k));
     codes.pipeline.producer_acquire(state);
     if (elect_one()) {
       Barrier& full = codes.pipeline.full[state.index];
