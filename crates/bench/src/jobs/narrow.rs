@@ -12,6 +12,7 @@ use super::{Input, Job, Stream, normal};
 use crate::workloads::{Format, Workload};
 
 /// One input of a product, as the kernel reads it.
+#[expect(clippy::large_enum_variant, reason = "a job has two")]
 enum Held {
     Plain(Input),
     Cast(Quantized<DeviceTensor>, Direction),
