@@ -6,6 +6,7 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using i32 = int;
+using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -80,13 +81,20 @@ DEVICE u32 warp_max(u32 value) {
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// Lets the next kernel be scheduled, once every block has called this. That one still waits for this one to end.
+DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Kernels are launched so that they may start while the one before them drains. Each calls this
-// before it touches global memory, and lets the next one be scheduled in its turn.
+// before it reads or writes global memory.
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  admit_next_kernel();
 }
 
 // Whether an optional no-op flag is set.

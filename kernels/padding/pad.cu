@@ -2,8 +2,8 @@
 // into chunks, so one launch spreads evenly over tensors or groups of any sizes.
 //
 // Constants: MODE, WORD_BYTES, WORDS.
-#include "common/chunk.cuh"
 #include "common/lookup.cuh"
+#include "padding/chunks.cuh"
 
 enum class Mode { Tensor, List, PadGroups, UnpadGroups };
 
@@ -15,40 +15,46 @@ struct Params {
   u32 tensors;
   u32 element_bits;
   u32 multiple;
-  u32 extent;  // a list's chunks, or the rows of the target that a routing can reach
+  u32 extent;   // a list's chunks, or the rows of the target that a routing can reach
+  u64 is_flat;  // whether chunks are `FlatChunk`s
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
 DEVICE u32 words_in_row(const Params& p, u32 cols) { return (u64(cols) * p.element_bits + 7) / 8 / WORD_BYTES; }
 
 // The target is filled from as many rows as its source has.
-DEVICE void resize_tensor(const Params& p, const Matrix& source, const Matrix target, u32 chunk_index) {
-  const Chunk chunk(chunk_index, words_in_row(p, target.cols));
-  u32 from[WORDS], to[WORDS];
-  UNROLL for (u32 k = 0; k < WORDS; ++k) {
-    to[k] = chunk.row[k] < target.rows ? chunk.row[k] : NONE;
-    from[k] = to[k] < source.rows ? to[k] : NONE;
-  }
-  chunk.move(source, from, target, to);
+template <class C> DEVICE void resize_tensor(const Params& p, const Matrix& source, const Matrix target, u32 index) {
+  C chunk(source, target, words_in_row(p, target.cols), index);
+  chunk.add({{0, target.rows}, 0, min(source.rows, target.rows)});
+  chunk.move();
 }
 
 // Each target has whole chunks of its own.
-DEVICE void resize_list(const Params& p) {
+template <class C> DEVICE void resize_list(const Params& p) {
   const ListLookup lookup(p.tensors, [&](u32 index) {
-    return index < p.tensors ? chunks_in(p.targets[index].rows, words_in_row(p, p.targets[index].cols)) : 0;
+    return index < p.tensors ? C::count(p.targets[index].rows, words_in_row(p, p.targets[index].cols)) : 0;
   });
   for_each_unit(p.extent, [&](u32 chunk) {
     const Found tensor = lookup.find(chunk);
-    resize_tensor(p, p.sources[tensor.index], p.targets[tensor.index], chunk - tensor.first_unit);
+    resize_tensor<C>(p, p.sources[tensor.index], p.targets[tensor.index], chunk - tensor.first_unit);
   });
 }
 
-constexpr bool PADS = MODE == Mode::PadGroups;
+[[maybe_unused]] constexpr bool PADS = MODE == Mode::PadGroups;
 
-struct PaddedRows {
-  u32 multiple;
+// Every block rounds up every group, so it divides only once.
+class PaddedRows {
+ public:
+  DEVICE explicit PaddedRows(u32 multiple) : multiple(multiple), reciprocal(0xFFFFFFFF / multiple) {}
 
-  DEVICE u32 operator()(u32 rows) const { return round_up(rows, multiple); }
+  DEVICE u32 operator()(u32 rows) const {
+    // The quotient may be one too small.
+    const u32 most = rows + multiple - 1, excess = most - __umulhi(most, reciprocal) * multiple;
+    return most - min(excess, excess - multiple);
+  }
+
+ private:
+  u32 multiple, reciprocal;
 };
 
 using Lookup = GroupLookup<PaddedRows>;
@@ -65,42 +71,45 @@ DEVICE void write_padded_offsets(const Params& p, const Lookup& lookup) {
 }
 
 // Chunks run through the target with no regard for groups, so one may meet several.
-DEVICE void resize_chunk(const Params& p, const Lookup& lookup, const Chunk& chunk) {
-  u32 from[WORDS], to[WORDS], row = chunk.first_row;
-  UNROLL for (u32 k = 0; k < WORDS; ++k) from[k] = to[k] = NONE;
+template <class C> DEVICE void resize_chunk(const Lookup& lookup, C chunk) {
+  u32 row = chunk.first_row;
   const auto checkpoint = [&] { return PADS ? lookup.before_unit(row) : lookup.before_row(row); };
   auto cursor = lookup.cursor(checkpoint());
   Found group;
   while (PADS ? cursor.seek(row, group) : cursor.seek_where([&] { return cursor.items().own_end() > row; }, group)) {
     const Span packed = cursor.items().span(group.index), padded{group.first_unit, group.units};
     const Span source = PADS ? packed : padded, target = PADS ? padded : packed;
-    UNROLL for (u32 k = 0; k < WORDS; ++k) {
-      const u32 within = chunk.row[k] - target.start;
-      if (within < packed.rows) from[k] = source.start + within;
-      if (within < target.rows) to[k] = chunk.row[k];
-    }
+    chunk.add({target, source.start, packed.rows});
     row = target.start + target.rows;
     if (row > chunk.last_row) break;
     // The rest of these 32 may be empty, and many more after them.
     if (cursor.ends_at(group)) cursor.skip_to(checkpoint());
   }
-  chunk.move(p.source, from, p.target, to);
+  chunk.move();
 }
 
-DEVICE void resize_groups(const Params& p) {
-  const Lookup lookup(p.groups, {p.multiple});
+template <class C> DEVICE void resize_groups(const Params& p) {
+  const Lookup lookup(p.groups, PaddedRows(p.multiple));
   if (PADS && warp_id() == 1) write_padded_offsets(p, lookup);
   const u32 row_words = words_in_row(p, p.target.cols), rows = PADS ? lookup.units_within(p.extent) : p.extent;
-  for_each_unit(chunks_in(rows, row_words), [&](u32 chunk) { resize_chunk(p, lookup, Chunk(chunk, row_words)); });
+  for_each_unit(C::count(rows, row_words),
+                [&](u32 index) { resize_chunk(lookup, C(p.source, p.target, row_words, index)); });
+}
+
+template <class C> DEVICE void resize(const Params& p) {
+  if constexpr (MODE == Mode::Tensor) {
+    resize_tensor<C>(p, p.source, p.target, blockIdx.x);
+  } else if constexpr (MODE == Mode::List) {
+    resize_list<C>(p);
+  } else {
+    resize_groups<C>(p);
+  }
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void pad(const __grid_constant__ Params p) {
   await_earlier_kernels();
-  if constexpr (MODE == Mode::Tensor) {
-    resize_tensor(p, p.source, p.target, blockIdx.x);
-  } else if constexpr (MODE == Mode::List) {
-    resize_list(p);
-  } else {
-    resize_groups(p);
+  if constexpr (PIECE_WORDS > 1) {
+    if (p.is_flat) return resize<FlatChunk>(p);
   }
+  resize<RowChunk>(p);
 }

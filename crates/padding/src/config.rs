@@ -5,6 +5,9 @@ use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{Block, Chunking, Coverage, GroupsRecord, Kernel, Matrix, Program};
 use fusewire_core::{embed, mirror, variants};
 
+/// The blocks of any variant that fit on a multiprocessor.
+pub(crate) const RESIDENT: u64 = 4;
+
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Params {
@@ -19,6 +22,7 @@ pub(crate) struct Params {
     pub multiple: u32,
     /// A list's chunks, or the rows of the target that a routing can reach.
     pub extent: u32,
+    pub is_flat: u64,
 }
 
 mirror!(Params {
@@ -32,6 +36,7 @@ mirror!(Params {
     element_bits,
     multiple,
     extent,
+    is_flat,
 });
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +45,46 @@ pub(crate) enum Mode {
     List,
     PadGroups,
     UnpadGroups,
+}
+
+/// How the target is cut into chunks. The device twin is `chunks.cuh`.
+#[derive(Clone, Copy)]
+pub(crate) struct Cut {
+    pub chunking: Chunking,
+    /// Whether pieces run on from one row into the next.
+    pub is_flat: bool,
+}
+
+impl Cut {
+    /// The cut for these matrices, each with the bytes of its rows. Those are the two sides of `runs` groups or tensors.
+    pub fn of<'a>(
+        matrices: impl IntoIterator<Item = (&'a Matrix, usize), IntoIter: Clone>,
+        runs: u32,
+    ) -> Self {
+        // Flat chunks are larger than those of narrow rows, and a block meets the runs in its chunk one by one. So they
+        // pay only if there is one for every multiprocessor, and runs are long.
+        const LEAST_BYTES: u64 = 8 << 20;
+        const LEAST_RUN_BYTES: u64 = 4 << 10;
+
+        let mut matrices = matrices.into_iter();
+        let chunking = Chunking::widest(matrices.clone());
+        let is_large = || {
+            let bytes: u64 =
+                matrices.clone().map(|(matrix, bytes)| u64::from(matrix.rows) * bytes as u64).sum();
+            bytes >= LEAST_BYTES.max(LEAST_RUN_BYTES * u64::from(runs))
+        };
+        let is_dense = |(matrix, bytes): (&Matrix, usize)| matrix.rows == 0 || matrix.pitch == bytes as u64;
+        Self { chunking, is_flat: !chunking.is_aligned() && is_large() && matrices.all(is_dense) }
+    }
+
+    /// The chunks in `rows` rows of `row_bytes`.
+    pub fn chunks(self, rows: u32, row_bytes: usize) -> u64 {
+        if self.is_flat {
+            self.chunking.flat_chunks(u64::from(rows) * row_bytes as u64)
+        } else {
+            self.chunking.chunks(rows, row_bytes)
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,7 +99,8 @@ impl Kernel for Config {
     const TUNED: bool = true;
 
     fn program() -> &'static Program<Self> {
-        static PROGRAM: Program<Config> = Program::new(embed!("padding" / "pad.cu"), &[]);
+        static PROGRAM: Program<Config> =
+            Program::new(embed!("padding" / "pad.cu"), &[embed!("padding" / "chunks.cuh")]);
         &PROGRAM
     }
 

@@ -1,10 +1,10 @@
 //! One packed buffer whose groups live on the device.
 
 use fusewire_core::cudarc::driver::CudaStream;
-use fusewire_core::kernel::{Call, Chunking, Work};
+use fusewire_core::kernel::{Call, Work};
 use fusewire_core::{Groups, Result, Shape, Shaped, Tensor, TensorMut, ensure, padded_capacity};
 
-use crate::config::{Config, Mode, Params};
+use crate::config::{Config, Cut, Mode, Params, RESIDENT};
 
 /// Pads each group of `x` to a multiple of `multiple` rows, packs the results from row 0 of `out`, and writes
 /// their offsets to `padded`.
@@ -81,12 +81,15 @@ fn launch<'a>(
 ) -> Result<()> {
     let (row_bytes, element_bits) = (x.shape().row_bytes(), x.shape().dtype.bits() as u32);
     let (source, target) = (call.read("x", x)?, call.write("out", out)?);
-    let chunking = Chunking::widest([(&source, row_bytes), (&target, row_bytes)]);
-    let function = call.load(Config { mode, chunking })?;
-    let [unpadded, most] = [params.groups.rows, reach as u32].map(|rows| chunking.chunks(rows, row_bytes));
+    let cut = Cut::of([(&source, row_bytes), (&target, row_bytes)], params.groups.count);
+    let function = call.load(Config { mode, chunking: cut.chunking })?;
+    let [unpadded, most] = [params.groups.rows, reach as u32].map(|rows| cut.chunks(rows, row_bytes));
     // Even with nothing to copy, one block checks the offsets and writes the padded ones.
-    let blocks = Work { groups: params.groups.count, unpadded, most }.blocks(call.device()).max(1);
-    let params = Params { source, target, element_bits, extent: reach as u32, ..params };
+    let blocks = Work { groups: params.groups.count, unpadded, most }
+        .blocks_with_resident(call.device(), RESIDENT)
+        .max(1);
+    let params =
+        Params { source, target, element_bits, extent: reach as u32, is_flat: cut.is_flat.into(), ..params };
     // SAFETY: the kernel clamps the groups to the packed buffer, and the padded one holds any such routing.
     unsafe { call.launch(function, blocks, &params) }
 }

@@ -1,10 +1,10 @@
 //! Tensors whose row counts the host knows: one, or a list.
 
 use fusewire_core::cudarc::driver::CudaStream;
-use fusewire_core::kernel::{Call, Chunking, Matrix, Work};
+use fusewire_core::kernel::{Call, Matrix, Work};
 use fusewire_core::{DType, List, Result, Shape, Shaped, Tensor, TensorMut, ensure};
 
-use crate::config::{Config, Mode, Params};
+use crate::config::{Config, Cut, Mode, Params};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Resize {
@@ -55,11 +55,17 @@ fn resize(stream: &CudaStream, resize: Resize, x: Tensor<'_>, out: TensorMut<'_>
     check(resize, None, x.shape(), shape)?;
     let mut call = Call::new(stream)?;
     let (source, target) = (call.read("x", x)?, call.write("out", out)?);
-    let chunking = Chunking::widest([(&source, shape.row_bytes()), (&target, shape.row_bytes())]);
-    let params = Params { source, target, element_bits: shape.dtype.bits() as u32, ..Params::default() };
-    let function = call.load(Config { mode: Mode::Tensor, chunking })?;
+    let cut = Cut::of([(&source, shape.row_bytes()), (&target, shape.row_bytes())], 1);
+    let params = Params {
+        source,
+        target,
+        element_bits: shape.dtype.bits() as u32,
+        is_flat: cut.is_flat.into(),
+        ..Params::default()
+    };
+    let function = call.load(Config { mode: Mode::Tensor, chunking: cut.chunking })?;
     // SAFETY: the rows are equally wide, and the kernel stays below the row count of each side.
-    unsafe { call.launch(function, chunking.chunks(target.rows, shape.row_bytes()), &params) }
+    unsafe { call.launch(function, cut.chunks(target.rows, shape.row_bytes()), &params) }
 }
 
 fn resize_list(
@@ -79,17 +85,18 @@ fn resize_list(
     let mut call = Call::new(stream)?;
     let (sources, targets) = (call.read_list("x", x)?, call.write_list("out", out)?);
     let row_bytes = |matrix: &Matrix| dtype.bytes(matrix.cols as usize);
-    let chunking = Chunking::widest(sources.records.iter().chain(targets.records).map(|m| (m, row_bytes(m))));
-    let chunks = targets.records.iter().map(|target| chunking.chunks(target.rows, row_bytes(target))).sum();
+    let cut = Cut::of(sources.records.iter().chain(targets.records).map(|m| (m, row_bytes(m))), count as u32);
+    let chunks = targets.records.iter().map(|target| cut.chunks(target.rows, row_bytes(target))).sum();
     let params = Params {
         sources: sources.address,
         targets: targets.address,
         tensors: count as u32,
         extent: chunks as u32,
+        is_flat: cut.is_flat.into(),
         element_bits: dtype.bits() as u32,
         ..Params::default()
     };
-    let function = call.load(Config { mode: Mode::List, chunking })?;
+    let function = call.load(Config { mode: Mode::List, chunking: cut.chunking })?;
     let blocks = Work::exactly(chunks, params.tensors).blocks(call.device());
     // SAFETY: as in `resize`, for every pair, and both tables have `count` records.
     unsafe { call.launch(function, blocks, &params) }

@@ -22,10 +22,12 @@ pub enum Placement {
     Strided,
     /// Starting at element 1, with a gap of 3 elements.
     Shifted,
+    /// Dense, starting at element 1. It differs from `Shifted` only to a kernel that joins rows.
+    Offset,
 }
 
 impl Placement {
-    /// All three.
+    /// Those that every family is run on.
     pub const ALL: [Self; 3] = [Self::Dense, Self::Strided, Self::Shifted];
 }
 
@@ -47,6 +49,7 @@ impl Guarded {
             Placement::Dense => (GUARD, row),
             Placement::Strided => (GUARD + 16, row.next_multiple_of(16) + 48),
             Placement::Shifted => (GUARD + element, row + 3 * element),
+            Placement::Offset => (GUARD + element, row),
         };
         let mut image = vec![POISON; start + shape.rows * pitch + GUARD];
         for index in 0..shape.rows {

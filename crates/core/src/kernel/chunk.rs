@@ -48,6 +48,17 @@ impl Chunking {
         pieces.div_ceil(u64::from(Self::BLOCK.threads * self.words_per_thread()))
     }
 
+    /// The chunks in one run of `bytes` that starts anywhere.
+    pub fn flat_chunks(self, bytes: u64) -> u64 {
+        let chunk_bytes = u64::from(Self::BLOCK.threads * self.words_per_thread() * PIECE_BYTES);
+        if bytes == 0 { 0 } else { (bytes + u64::from(PIECE_BYTES)).div_ceil(chunk_bytes) }
+    }
+
+    /// Whether a word is a whole piece.
+    pub fn is_aligned(self) -> bool {
+        1 << self.word_shift == PIECE_BYTES
+    }
+
     /// `WORD_BYTES` and `WORDS`.
     pub fn constants(self) -> Vec<(&'static str, String)> {
         constants!(WORD_BYTES = 1 << self.word_shift, WORDS = self.words_per_thread())
@@ -55,6 +66,6 @@ impl Chunking {
 
     /// Pieces that may be single words come in greater numbers, to keep enough bytes in flight.
     fn words_per_thread(self) -> u32 {
-        if self.word_shift == 4 { 4 } else { 8 }
+        if self.is_aligned() { 4 } else { 8 }
     }
 }

@@ -32,7 +32,22 @@ impl Work {
         if self.most > MAX_EXTENT as u64 {
             return self.most;
         }
-        let units_each = u64::from(self.groups).div_ceil(GROUPS_PER_UNIT).max(1);
-        self.unpadded.div_ceil(units_each).max(LEAST_BLOCKS * device.multiprocessors as u64).min(self.most)
+        self.thinned().max(LEAST_BLOCKS * device.multiprocessors as u64).min(self.most)
+    }
+
+    /// The same for a kernel of which `resident` blocks fit on a multiprocessor. Where the sums would outweigh the
+    /// work, it gets one wave of them, which takes the sum's time only once.
+    pub fn blocks_with_resident(&self, device: &Device, resident: u64) -> u64 {
+        let wave = resident * device.multiprocessors as u64;
+        let is_crowded = self.units_each() > LEAST_BLOCKS / resident && self.thinned() <= wave;
+        if is_crowded && self.most <= MAX_EXTENT as u64 { wave.min(self.most) } else { self.blocks(device) }
+    }
+
+    fn units_each(&self) -> u64 {
+        u64::from(self.groups).div_ceil(GROUPS_PER_UNIT).max(1)
+    }
+
+    fn thinned(&self) -> u64 {
+        self.unpadded.div_ceil(self.units_each())
     }
 }

@@ -5,66 +5,79 @@ use fusewire_padding::half::bf16;
 use fusewire_padding::*;
 use fusewire_testkit::compare::{Judge, assert_refused, identical};
 use fusewire_testkit::*;
+use rayon::prelude::*;
 
 use crate::DTYPES;
+
+/// Adds `extra` rows to one tensor, and drops them again.
+fn tensor_round_trip(stream: &Arc<CudaStream>, shape: Shape, extra: usize, placement: Placement) {
+    let x = random_bytes(shape, 1);
+    let mut wanted = poison(Shape { rows: shape.rows + extra, ..shape });
+    reference::pad(&x, &mut wanted).unwrap();
+    let mut padded = Guarded::poisoned(stream, wanted.shape(), placement);
+    let mut back = Guarded::poisoned(stream, shape, Placement::Dense);
+    pad(stream, Guarded::new(stream, &x, placement).view(), padded.view_mut()).unwrap();
+    unpad(stream, padded.view(), back.view_mut()).unwrap();
+    identical(&padded.download(), &wanted).in_case(format!("{placement:?}"));
+    identical(&back.download(), &x).in_case(format!("{placement:?}"));
+}
 
 #[test]
 #[ignore = "needs a GPU"]
 fn one_tensor_of_every_type_shape_and_placement() {
-    let stream = gpu();
-    for (index, &(rows, cols)) in cases::SHAPES.iter().enumerate() {
-        for (dtype, placement) in
-            DTYPES.into_iter().flat_map(|dtype| Placement::ALL.map(|placement| (dtype, placement)))
-        {
-            let x = random_bytes(Shape::new(dtype, rows, cols), 1);
-            let mut wanted = poison(Shape { rows: rows + index, ..x.shape() });
-            reference::pad(&x, &mut wanted).unwrap();
-            let mut padded = Guarded::poisoned(&stream, wanted.shape(), placement);
-            let mut back = Guarded::poisoned(&stream, x.shape(), Placement::Dense);
-            pad(&stream, Guarded::new(&stream, &x, placement).view(), padded.view_mut()).unwrap();
-            unpad(&stream, padded.view(), back.view_mut()).unwrap();
-            identical(&padded.download(), &wanted).in_case(format!("{placement:?}"));
-            identical(&back.download(), &x).in_case(format!("{placement:?}"));
-        }
+    cases::SHAPES.par_iter().enumerate().for_each(|(index, &(rows, cols))| {
+        DTYPES.into_par_iter().for_each(|dtype| {
+            for placement in Placement::ALL {
+                tensor_round_trip(&gpu(), Shape::new(dtype, rows, cols), index, placement);
+            }
+        });
+    });
+}
+
+/// Pads tensors of these `shapes` by at least `extra` rows, to a multiple of 16, and unpads them.
+fn list_round_trip(
+    stream: &Arc<CudaStream>,
+    dtype: DType,
+    shapes: &[(usize, usize)],
+    extra: usize,
+    placement: Placement,
+) {
+    let xs: Vec<_> =
+        shapes.iter().map(|&(rows, cols)| random_bytes(Shape::new(dtype, rows, cols), cols as u64)).collect();
+    let padded_shape =
+        |x: &HostTensor| Shape { rows: (x.shape().rows + extra).next_multiple_of(16), ..x.shape() };
+    let inputs: Vec<_> = xs.iter().map(|x| Guarded::new(stream, x, placement)).collect();
+    let mut padded: Vec<_> =
+        xs.iter().map(|x| Guarded::poisoned(stream, padded_shape(x), placement)).collect();
+    let mut back: Vec<_> = xs.iter().map(|x| Guarded::poisoned(stream, x.shape(), placement)).collect();
+
+    let list = List::new(stream, inputs.iter().map(Guarded::view)).unwrap();
+    pad_list(stream, &list, &mut List::new(stream, padded.iter_mut().map(Guarded::view_mut)).unwrap())
+        .unwrap();
+    let list = List::new(stream, padded.iter().map(Guarded::view)).unwrap();
+    unpad_list(stream, &list, &mut List::new(stream, back.iter_mut().map(Guarded::view_mut)).unwrap())
+        .unwrap();
+    let case = format!("{} tensors, {placement:?}", shapes.len());
+    for ((x, padded), back) in xs.iter().zip(&padded).zip(&back) {
+        let mut wanted = poison(padded_shape(x));
+        reference::pad(x, &mut wanted).unwrap();
+        identical(&padded.download(), &wanted).in_case(&case);
+        identical(&back.download(), x).in_case(&case);
     }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn lists_with_their_own_widths_and_rows() {
-    let stream = gpu();
     let mut lists: Vec<Vec<(usize, usize)>> = vec![cases::SHAPES.to_vec()];
     lists.extend(
         cases::routings()
             .iter()
             .map(|(_, sizes)| sizes.iter().enumerate().map(|(i, &rows)| (rows, 8 + i % 5 * 136)).collect()),
     );
-    for (index, shapes) in lists.iter().enumerate() {
-        let (dtype, placement) = (DTYPES[index % 7], Placement::ALL[index % 3]);
-        let xs: Vec<_> = shapes
-            .iter()
-            .map(|&(rows, cols)| random_bytes(Shape::new(dtype, rows, cols), cols as u64))
-            .collect();
-        let padded_shape =
-            |x: &HostTensor| Shape { rows: (x.shape().rows + index % 2).next_multiple_of(16), ..x.shape() };
-        let inputs: Vec<_> = xs.iter().map(|x| Guarded::new(&stream, x, placement)).collect();
-        let mut padded: Vec<_> =
-            xs.iter().map(|x| Guarded::poisoned(&stream, padded_shape(x), placement)).collect();
-        let mut back: Vec<_> = xs.iter().map(|x| Guarded::poisoned(&stream, x.shape(), placement)).collect();
-
-        let list = List::new(&stream, inputs.iter().map(Guarded::view)).unwrap();
-        pad_list(&stream, &list, &mut List::new(&stream, padded.iter_mut().map(Guarded::view_mut)).unwrap())
-            .unwrap();
-        let list = List::new(&stream, padded.iter().map(Guarded::view)).unwrap();
-        unpad_list(&stream, &list, &mut List::new(&stream, back.iter_mut().map(Guarded::view_mut)).unwrap())
-            .unwrap();
-        for ((x, padded), back) in xs.iter().zip(&padded).zip(&back) {
-            let mut wanted = poison(padded_shape(x));
-            reference::pad(x, &mut wanted).unwrap();
-            identical(&padded.download(), &wanted).in_case(index);
-            identical(&back.download(), x).in_case(index);
-        }
-    }
+    lists.par_iter().enumerate().for_each(|(index, shapes)| {
+        list_round_trip(&gpu(), DTYPES[index % 7], shapes, index % 2, Placement::ALL[index % 3]);
+    });
 }
 
 #[test]
@@ -136,8 +149,8 @@ fn round_trip(
 #[test]
 #[ignore = "needs a GPU"]
 fn groups_on_the_device() {
-    let stream = gpu();
-    for (index, (rows, sizes)) in cases::routings().into_iter().enumerate() {
+    cases::routings().into_par_iter().enumerate().for_each(|(index, (rows, sizes))| {
+        let stream = gpu();
         let mut groups = Groups::from_sizes(&stream, &sizes).unwrap();
         for (cols, multiple) in [(0, 16), (1, 7), (8, 1), (256, 128), (1025, 16)] {
             round_trip(
@@ -150,7 +163,26 @@ fn groups_on_the_device() {
             );
         }
         assert!(!groups.take_fault(&stream).unwrap());
-    }
+    });
+}
+
+/// Large dense matrices are copied as runs of bytes. These have runs under 16 bytes too, and start anywhere.
+#[test]
+#[ignore = "needs a GPU"]
+fn dense_rows_of_odd_widths_at_any_address() {
+    let kinds = [(DType::E4M3, 1), (DType::E4M3, 16), (DType::BF16, 13), (DType::F32, 1), (DType::F32, 6)];
+    kinds.into_par_iter().for_each(|(dtype, cols)| {
+        let sizes = [1, 0, 2, (5 << 20) / dtype.bytes(cols), 3, 1, 1, 0, 32_768, 5, 777];
+        let (stream, shape) = (gpu(), Shape::new(dtype, sizes.iter().sum::<usize>() + 9, cols));
+        let groups = Groups::from_sizes(&stream, &sizes).unwrap();
+        for placement in [Placement::Dense, Placement::Offset] {
+            for multiple in [1, 7, 128] {
+                round_trip(&stream, shape, &groups, &sizes, multiple, placement);
+            }
+            tensor_round_trip(&stream, shape, 40_001, placement);
+            list_round_trip(&stream, dtype, &sizes.map(|rows| (rows, cols)), 1, placement);
+        }
+    });
 }
 
 #[test]
