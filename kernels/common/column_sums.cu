@@ -58,9 +58,9 @@ DEVICE float partial_sum(const Matrix& x, u32 col, u32 part) {
   return sum;
 }
 
-// Takes eight partial sums side by side, so that a load for each is in flight.
+// Takes four partial sums side by side, so that a load for each is in flight. More would cost the fourth block on an SM.
 DEVICE void sum_by_warp(const Matrix& x, u32 col, u8* out) {
-  constexpr u32 PARTS = 8;
+  constexpr u32 PARTS = 4;
   if (col >= x.cols) return;
   float total = 0;
   NO_UNROLL for (u32 first_part = 0; first_part < WARPS; first_part += PARTS) {
@@ -101,6 +101,8 @@ template <class SummandsOf> DEVICE void sum_batch(const Params& p, SummandsOf su
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void column_sums(const __grid_constant__ Params p) {
+  // This kernel is too short to hide the launch of the next.
+  admit_next_kernel();
   await_earlier_kernels();
   if (is_set(p.noop)) return;
   const auto summands_of = summands_by_group(p);

@@ -81,6 +81,12 @@ template <class T, bool WHOLE_LINES> DEVICE Patch<T> load_patch(const Matrix& ma
   } else {
     const auto col_of = [&](u32 j) { return window.col_of(j); };
     if constexpr (T::BITS == 8 || T::BITS == 16) {
+      // Most tiles are whole and far from the ends of the matrix, and need neither masks nor checks.
+      if (window.rows == TILE && window.cols == TILE && window.row > 0 && window.row + TILE < matrix.rows) {
+        const u8* row = matrix.row(window.row + patch_row() * PATCH);
+        const u8* address = row + u64(window.col + patch_col() * PATCH) * T::BITS / 8;
+        return load_unaligned_lines<T>(address, matrix.pitch, PATCH, mask_of<T>([](u32 j) { return j; }));
+      }
       const u32 lines = col_of(0) == NONE ? 0 : window.own_rows();
       const u8* address = matrix.row(window.row_of(0)) + u64(col_of(0)) * T::BITS / 8;
       const Extent extent(matrix, u64(matrix.cols) * T::BITS / 8);
@@ -93,19 +99,23 @@ template <class T, bool WHOLE_LINES> DEVICE Patch<T> load_patch(const Matrix& ma
   }
 }
 
-// Asks L2 for a tile straight below this one, which a later block will load. That keeps memory
-// busy while blocks compute or transpose. What is asked for and not yet used must
-// stay well inside L2, so the distance is about MIB MiB of this matrix, and nothing if a row of tiles
-// is more than that.
+// Asks L2 for the tile of `matrix` that starts at `row` and `col`.
+template <class T> DEVICE void prefetch_tile(const Matrix& matrix, u32 row, u32 col) {
+  row += threadIdx.x / 2;
+  UNROLL for (u32 byte = 0; byte < TILE * T::BITS / 16; byte += 128) {
+    const u32 own = col + threadIdx.x % 2 * (TILE / 2) + byte * 8 / T::BITS;
+    if (row < matrix.rows && own < matrix.cols) prefetch_to_l2(matrix.row(row) + u64(own) * T::BITS / 8);
+  }
+}
+
+// Asks for a tile straight below this one, which a later block will load. That keeps memory busy while blocks compute
+// or transpose. What is asked for and not yet used must stay well inside L2, so the distance is about MIB MiB of this
+// matrix, and nothing if a row of tiles is more than that.
 template <class T, u32 MIB = 6>
-DEVICE void prefetch_tile(const Matrix& matrix, const Tiling& tiling, const Tile& tile) {
+DEVICE void prefetch_ahead(const Matrix& matrix, const Tiling& tiling, const Tile& tile) {
   constexpr u32 AHEAD = (MIB << 20) / (TILE * TILE * T::BITS / 8);
   if (tiling.col_tiles > AHEAD) return;
-  const u32 row = tile.row + (AHEAD + tiling.col_tiles / 2) / tiling.col_tiles * TILE + threadIdx.x / 2;
-  UNROLL for (u32 byte = 0; byte < TILE * T::BITS / 16; byte += 128) {
-    const u32 col = tile.col + threadIdx.x % 2 * (TILE / 2) + byte * 8 / T::BITS;
-    if (row < matrix.rows && col < matrix.cols) prefetch_to_l2(matrix.row(row) + u64(col) * T::BITS / 8);
-  }
+  prefetch_tile<T>(matrix, tile.row + (AHEAD + tiling.col_tiles / 2) / tiling.col_tiles * TILE, tile.col);
 }
 
 // Shared memory on the way out. It turns patches into runs of 128 bytes or more, whichever way they
@@ -113,6 +123,8 @@ DEVICE void prefetch_tile(const Matrix& matrix, const Tiling& tiling, const Tile
 template <class T> class Staging {
  public:
   static constexpr u32 ROUNDS = ceil_div(T::BITS, 8);
+  // One-byte types have room for a layout with 32 more in each line, and a word between patches.
+  static constexpr u32 BYTES = TILE * TILE * T::BITS / 8 / ROUNDS + (T::BITS == 8 ? TILE * 32 + PATCHES * 4 : 0);
 
   // Adds this thread's part of the round's lines.
   template <Axis AXIS> static DEVICE void put(const Patch<T>& patch, u32 round) {
@@ -163,17 +175,17 @@ template <class T> class Staging {
     return reinterpret_cast<W&>(memory()[(slot * LINE_BYTES + byte) ^ slot / PER_THREAD % 8 * 16]);
   }
 
+  static DEVICE u8* memory() {
+    __shared__ alignas(128) u8 bytes[BYTES];
+    return bytes;
+  }
+
  private:
   static constexpr u32 PER_THREAD = PATCH / ROUNDS, SLOTS = TILE / ROUNDS, LINE_BYTES = TILE * T::BITS / 8;
   static constexpr u32 PIECE_BYTES = alignof(Line<T>);
 
   static DEVICE u32 line_in(u32 slot, u32 round) {
     return slot / PER_THREAD * PATCH + round * PER_THREAD + slot % PER_THREAD;
-  }
-
-  static DEVICE u8* memory() {
-    __shared__ alignas(128) u8 bytes[SLOTS * LINE_BYTES];
-    return bytes;
   }
 };
 

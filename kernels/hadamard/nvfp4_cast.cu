@@ -169,7 +169,7 @@ DEVICE float square_amax(const Patch<INPUT>& x) {
 DEVICE void cast(const Params& p, const Tile& tile, const Patch<INPUT>& x) {
   using Panel = ::Panel<INPUT>;
   __shared__ Shared shared;
-  if (!ROUTED && ALIGNED) prefetch_tile<INPUT>(p.x, p.tiling, tile);
+  if (!ROUTED && ALIGNED) prefetch_ahead<INPUT>(p.x, p.tiling, tile);
   // Half the block fills each direction's table.
   const Axis axis = Axis(threadIdx.x / TILE);
   if (is_written(axis)) shared.scales[axis].fill(threadIdx.x % TILE, p.amax[axis][tile.group]);

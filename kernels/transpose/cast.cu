@@ -28,25 +28,31 @@ template <class T> DEVICE PerLine column_sums(const Patch<T>& values, float give
   return sums;
 }
 
-// One scale covers the tile, so both directions have the same codes.
-template <class T> DEVICE void quantize_tile(const Params& p, const Job& job, const Patch<T>& values, float scale) {
-  const auto codes = make_patch<OUTPUT>([&](u32 i, u32 j) { return values(i, j) * scale; });
+// Stores codes that are the input times `scale` in both directions.
+template <class T> DEVICE void store_tile(const Params& p, const Job& job, const Patch<T>& codes, float scale) {
   if constexpr (CAN_MOVE_SEAMS) {
-    if (must_move_seams(p, job.out)) return Seams<OUTPUT>::store_codes(codes, job.x, scale, job.out, job.tile);
+    if (moves_seams(p, job.out)) return Seams<T>::store_codes(codes, job.x, scale, job.out, job.tile);
   }
   store_codes(codes, job.out, job.tile);
+}
+
+// One scale covers the tile, so both directions have the same codes.
+template <class T> DEVICE void quantize_tile(const Params& p, const Job& job, const Patch<T>& values, float scale) {
+  store_tile(p, job, make_patch<OUTPUT>([&](u32 i, u32 j) { return values(i, j) * scale; }), scale);
 }
 
 template <class T> DEVICE void quantize(const Params& p, const Job& job, const Patch<T>& values, float given) {
   const Tile& tile = job.tile;
   if constexpr (FUSION == Fusion::Move) {
-    store_codes(values, job.out, tile);
+    store_tile(p, job, values, 1);
   } else if constexpr (SCALING == Scaling::PerTensor) {
     const float amax = patch_amax(values), scale = p.scale_is_amax ? p.rule.scale<OUTPUT>(given, F32::LARGEST) : given;
+    // The reductions wait for all warps. With two of them, that is quicker ahead of the stores.
+    if (DBIAS && p.amax) merge_amax(p.amax + job.entry, amax);
     quantize_tile(p, job, values, scale);
     // A wide copy that is not transposed has no scale, as in Transformer Engine.
     if (tile.leads && (OUTPUT::BITS == 8 || COLUMNWISE)) store_tile_scale(scale, job.out, tile);
-    if (p.amax) merge_amax(p.amax + job.entry, amax);
+    if (!DBIAS && p.amax) merge_amax(p.amax + job.entry, amax);
   } else if constexpr (SCALING == Scaling::Block128x128) {
     const float scale = p.rule.scale<OUTPUT>(block_amax(patch_amax(values)), INPUT::LARGEST);
     quantize_tile(p, job, values, scale);
@@ -58,18 +64,20 @@ template <class T> DEVICE void quantize(const Params& p, const Job& job, const P
   }
 }
 
+// A later kernel adds up the rows of tiles, in a fixed order.
+DEVICE void store_partial_sums(const Params& p, const Tile& tile, const PerLine& own) {
+  __shared__ LinePartials sums;
+  sums.put<COLUMNS>(own);
+  __syncthreads();
+  float* const row = p.partial_sums + u64(tile.padded_row / TILE) * p.tiling.cols + tile.col;
+  if (threadIdx.x < tile.cols) store_kept(row + threadIdx.x, sums.fold<TILE>(threadIdx.x, 0, Plus{}));
+}
+
 DEVICE void cast_tile(const Params& p, const Job& job) {
   const float given = SCALING == Scaling::PerTensor && p.scale ? p.scale[job.entry] : 1;
   const auto values = fused_values<ACTIVATION>(p, job.x, job.tile);
-  __shared__ LinePartials sums;
-  if constexpr (DBIAS) sums.put<COLUMNS>(column_sums(values, given));
+  if constexpr (DBIAS) store_partial_sums(p, job.tile, column_sums(values, given));
   quantize(p, job, values, given);
-  if constexpr (DBIAS) {
-    // A later kernel adds up the rows of tiles, in a fixed order.
-    __syncthreads();
-    float* const row = p.partial_sums + u64(job.tile.padded_row / TILE) * p.tiling.cols + job.tile.col;
-    if (threadIdx.x < job.tile.cols) store_kept(row + threadIdx.x, sums.fold<TILE>(threadIdx.x, 0, Plus{}));
-  }
 }
 
 // Does one of `shares` equal shares of zeroing the scales' padding.
@@ -84,26 +92,60 @@ DEVICE void zero_padding(const Quantized& out, u32 share, u32 shares) {
 // An amax pass runs backwards, so the cast after it starts on what is still in L2.
 DEVICE u32 in_order(u32 number, u32 tiles) { return ROWWISE || COLUMNWISE ? number : tiles - 1 - number; }
 
-// A gather with more rows than its input reads each of them again, from tiles that lie far apart. So it goes down one
-// column of tiles at a time, whose part of the input stays in L2.
-DEVICE TileIndex tile_index(const Params& p, u32 number, u32 tiles) {
-  if (SOURCE != Source::Gathered || p.tiling.groups.rows <= p.x.rows) return p.tiling.index(number);
-  const u32 row_tiles = tiles / p.tiling.col_tiles;
-  return {number % row_tiles, number / row_tiles};
+// Whether tiles are taken one column at a time. A gather with more rows than its input reads each of them again, from
+// tiles that lie far apart, and a column's part of the input stays in L2. Tiles that share sectors with those below, and
+// with no others, then write them together.
+DEVICE bool goes_down(const Params& p) {
+  if (SOURCE == Source::Gathered) return p.tiling.groups.rows > p.x.rows;
+  return ALIGNED && !IS_GATED_BACKWARD && shares_sectors_below(p) && !splits_sectors(p.out, ROWS);
 }
 
-DEVICE void cast_buffer(const Params& p) {
-  const Tiles<SOURCE != Source::Equal, S::SCALES_ROWS_ALONE && !COLUMNWISE && !DBIAS> tiles(p.tiling);
+DEVICE TileIndex tile_index(const Params& p, u32 number, u32 tiles) {
+  const u32 row_tiles = SOURCE == Source::Equal ? p.tiling.row_tiles : tiles / p.tiling.col_tiles;
+  const u32 rank = in_order(number, tiles), run = goes_down(p) ? row_tiles : p.tiling.col_tiles;
+  TileIndex index = goes_down(p) ? TileIndex{rank % run, rank / run} : TileIndex{rank / run, rank % run};
+  if (IS_GATED_BACKWARD && runs_of(p).run == p.x.cols / 2) index.col = pair_halves(index.col, p.tiling.col_tiles);
+  return index;
+}
+
+// Waits for the earlier kernels, and then says whether to do anything.
+DEVICE bool may_start(const Params& p) {
+  await_earlier_kernels();
+  return !is_set(p.noop);
+}
+
+// The first blocks start while the kernel before them drains, and memory would idle until it has ended. A prefetch
+// reads no value, so it need not wait. All that is asked for must stay well inside L2.
+DEVICE void prefetch_if_first(const Params& p, const Tile& tile) {
+  constexpr bool HAS_DY = FUSION == Fusion::Backward;
+  constexpr u32 FIRST_TILES = ((HAS_DY ? 8 : 12) << 20) / (TILE * TILE * INPUT::BITS / 8);
+  if (blockIdx.x >= FIRST_TILES) return;
+  prefetch_tile<INPUT>(p.x, tile.row, tile.col);
+  if (HAS_DY) prefetch_tile<INPUT>(p.dy, tile.row, tile.col);
+}
+
+// Each tile has a block, which finds it from the parameter alone.
+DEVICE void cast_equal(const Params& p) {
+  const Tile tile = p.tiling.locate(tile_index(p, blockIdx.x, gridDim.x));
+  prefetch_if_first(p, tile);
+  if (!may_start(p)) return;
+  // In the other order, a 1x128 cast spills.
+  zero_padding(p.out, blockIdx.x, gridDim.x);
+  if (tile.rows > 0) cast_tile(p, {tile, p.x, p.out, tile.group});
+}
+
+DEVICE void cast_routed(const Params& p) {
+  if (!may_start(p)) return;
+  const RoutedTiles<S::SCALES_ROWS_ALONE && !COLUMNWISE && !DBIAS> tiles(p.tiling);
   tiles.for_each([&](u32 number) {
-    TileIndex index = tile_index(p, in_order(number, tiles.count()), tiles.count());
-    if (IS_GATED_BACKWARD && runs_of(p).run == p.x.cols / 2) index.col = pair_halves(index.col, p.tiling.col_tiles);
-    const Tile tile = tiles.locate(index);
+    const Tile tile = tiles.locate(tile_index(p, number, tiles.count()));
     if (tile.rows > 0) cast_tile(p, {tile, p.x, p.out, tile.group});
   });
   zero_padding(p.out, blockIdx.x, gridDim.x);
 }
 
 DEVICE void cast_list(const Params& p) {
+  if (!may_start(p)) return;
   const u32 count = p.tiling.groups.count, tiles = p.tiling.row_tiles;
   const ListLookup lookup(count, [&](u32 i) {
     return i < count ? ceil_div(p.x_list[i].rows, TILE) * ceil_div(p.x_list[i].cols, TILE) : 0;
@@ -123,11 +165,11 @@ DEVICE void cast_list(const Params& p) {
 constexpr u32 LEAST_RESIDENT = FUSION == Fusion::Move && RESIDENT > 4 ? 4 : RESIDENT;
 
 extern "C" __global__ __launch_bounds__(THREADS, LEAST_RESIDENT) void cast(const __grid_constant__ Params p) {
-  await_earlier_kernels();
-  if (is_set(p.noop)) return;
-  if constexpr (SOURCE == Source::List) {
+  if constexpr (SOURCE == Source::Equal) {
+    cast_equal(p);
+  } else if constexpr (SOURCE == Source::List) {
     cast_list(p);
   } else {
-    cast_buffer(p);
+    cast_routed(p);
   }
 }

@@ -119,8 +119,8 @@ template <class A> DEVICE Patch<F32> gated_backward(const Params& p, const Tile&
     b = input.load(p.x, [&](u32 j) { return holds_a(j) || is_same<A, ClampedSwiglu> ? runs.b_of(unit(j)) : NONE; });
   }
   if constexpr (SOURCE != Source::Gathered) {
-    prefetch_tile<INPUT, 4>(p.x, p.tiling, tile);
-    prefetch_tile<INPUT, 4>(p.dy, p.tiling, tile);
+    prefetch_ahead<INPUT, 4>(p.x, p.tiling, tile);
+    prefetch_ahead<INPUT, 4>(p.dy, p.tiling, tile);
   }
 
   const RowScales scaled(p, window);
@@ -151,7 +151,9 @@ template <class A> DEVICE auto fused_values(const Params& p, const Matrix& x, co
 
   if constexpr (FUSION == Fusion::Move || FUSION == Fusion::None) {
     const auto values = load(x);
-    if (SOURCE == Source::Equal && ALIGNED && COLUMNWISE) prefetch_tile<INPUT>(x, p.tiling, tile);
+    if (SOURCE == Source::Equal && COLUMNWISE && !shares_sectors_below(p)) {
+      prefetch_ahead<INPUT, INPUT::BITS == 8 ? 3 : 6>(x, p.tiling, tile);
+    }
     issue_loads();
     return values;
   } else if constexpr (FUSION == Fusion::Forward) {
@@ -164,9 +166,9 @@ template <class A> DEVICE auto fused_values(const Params& p, const Matrix& x, co
     });
   } else if constexpr (FUSION == Fusion::Backward) {
     const auto a = load(x), dy = load(p.dy);
-    if constexpr (SOURCE == Source::Equal && ALIGNED) {
-      prefetch_tile<INPUT, 2>(x, p.tiling, tile);
-      prefetch_tile<INPUT, 2>(p.dy, p.tiling, tile);
+    if (SOURCE == Source::Equal && ALIGNED && !shares_sectors_below(p)) {
+      prefetch_ahead<INPUT, 2>(x, p.tiling, tile);
+      prefetch_ahead<INPUT, 2>(p.dy, p.tiling, tile);
     }
     issue_loads();
     return make_patch<F32>([&](u32 i, u32 j) { return dy(i, j) * A::at(a(i, j)).slope; });

@@ -12,11 +12,15 @@ template <class T> DEVICE void store_codes(const Patch<T>& codes, const Quantize
   if constexpr (COLUMNWISE) store_columnwise<SCALING>(codes, out.sides[COLUMNS].data, tile);
 }
 
+// The axes are constants here: a parameter that is indexed by thread is read lane by lane, even ahead of a branch.
 DEVICE void store_tile_scale(float scale, const Quantized& out, const Tile& tile) {
-  const Axis axis = Axis(threadIdx.x);
-  if (threadIdx.x >= 2 || !is_written(axis) || !out.sides[axis].scales.data) return;
-  const auto [line, block] = scale_origin<SCALING>(axis, tile);
-  out.sides[axis].scales.at<SCALING>(axis, line, block) = __frcp_rn(scale);
+  if (threadIdx.x > 0) return;
+  UNROLL for (u32 side = ROWS; side <= COLUMNS; ++side) {
+    const Axis axis = Axis(side);
+    if (!is_written(axis) || !out.sides[axis].scales.data) continue;
+    const auto [line, block] = scale_origin<SCALING>(axis, tile);
+    out.sides[axis].scales.at<SCALING>(axis, line, block) = __frcp_rn(scale);
+  }
 }
 
 DEVICE auto line_block_scale(float amax, const ScaleRule& rule) {

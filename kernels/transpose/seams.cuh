@@ -1,87 +1,144 @@
-// Stores of one-byte codes to lines that are not aligned.
+// Stores of one-byte codes to lines that do not start at a sector.
 //
-// Two neighbouring tiles would each write some of the 16 bytes around the seam between them, and L2 is slow at such
-// writes. Where a code depends on nothing but its own element, a tile works out the next 16 of each line too. It then
-// writes whole chunks: those that start inside it.
+// Two neighbouring tiles would each write a part of the 32-byte sector around the seam between them, and L2 is slow at
+// such writes. Where a code depends on nothing but its own element, a tile works out the next 32 of each line too: its
+// overhang. It then writes whole sectors: those that start inside it.
 #pragma once
+#include "common/line_io.cuh"
 #include "transpose/quantize.cuh"
 
-constexpr bool CAN_MOVE_SEAMS = FUSION == Fusion::None && SCALING == Scaling::PerTensor && OUTPUT::BITS == 8 &&
-                                (SOURCE == Source::Equal || SOURCE == Source::List) && (ROWWISE || COLUMNWISE);
+constexpr u32 SECTOR = 32;
+
+constexpr bool CAN_MOVE_SEAMS = (FUSION == Fusion::None || FUSION == Fusion::Move) && SCALING == Scaling::PerTensor &&
+                                OUTPUT::BITS == 8 && (SOURCE == Source::Equal || SOURCE == Source::List) &&
+                                (ROWWISE || COLUMNWISE);
+
+DEVICE bool splits_sectors(const Quantized& out, Axis axis) {
+  const Matrix& data = out.sides[axis].data;
+  return is_written(axis) && (reinterpret_cast<u64>(data.data) | data.pitch) % SECTOR != 0;
+}
 
 // All tiles of a tensor agree on this.
-DEVICE bool must_move_seams(const Params& p, const Quantized& out) {
-  const auto is_ragged = [&](Axis axis) {
-    const Matrix& data = out.sides[axis].data;
-    return is_written(axis) && (reinterpret_cast<u64>(data.data) | data.pitch) % 16 != 0;
-  };
-  return (SOURCE == Source::List || p.tiling.groups.count == 1) && (is_ragged(ROWS) || is_ragged(COLUMNS));
+DEVICE bool moves_seams(const Params& p, const Quantized& out) {
+  return CAN_MOVE_SEAMS && (SOURCE == Source::List || p.tiling.groups.count == 1) &&
+         (splits_sectors(out, ROWS) || splits_sectors(out, COLUMNS));
 }
+
+// Whether tiles of one buffer share sectors with those below them. That costs the more, the later these come.
+DEVICE bool shares_sectors_below(const Params& p) {
+  return SOURCE == Source::Equal && S::COLUMNWISE_IS_TRANSPOSED && splits_sectors(p.out, COLUMNS) &&
+         !moves_seams(p, p.out);
+}
+
+// Eight neighbours of a row of the input, on their way. Rows past the last are zero, and columns past it anything.
+template <class T> class FetchedLine {
+ public:
+  DEVICE void fetch(const Matrix& x, u32 row, u32 col) {
+    if (row >= x.rows || col >= x.cols) return;
+    const u8* address = x.row(row) + u64(col) * sizeof(Bits<T>);
+    if (!ALIGNED && Extent(x, u64(x.cols) * sizeof(Bits<T>)).surrounds<sizeof(Line<T>)>(address)) {
+      UNROLL for (u32 i = 0; i < PIECES; ++i) pieces[i].fetch(address + i * sizeof(Piece));
+    } else {
+      const Line<T> line = load_line<T, ALIGNED>(x.row(row), col, min(x.cols - col, PATCH));
+      UNROLL for (u32 i = 0; i < PIECES; ++i) pieces[i].vectors[0] = reinterpret_cast<const Piece*>(&line)[i];
+    }
+  }
+
+  template <class Code> DEVICE Line<Code> codes(float scale) const {
+    Line<T> line;
+    UNROLL for (u32 i = 0; i < PIECES; ++i) reinterpret_cast<Piece*>(&line)[i] = pieces[i].value();
+    if constexpr (FUSION == Fusion::Move) {
+      return line;
+    } else {
+      return make_line<Code>([&](u32 j) { return line[j] * scale; });
+    }
+  }
+
+ private:
+  using Piece = Word<alignof(Line<T>)>;
+  static constexpr u32 PIECES = sizeof(Line<T>) / sizeof(Piece);
+  Unaligned<sizeof(Piece), sizeof(Bits<T>)> pieces[PIECES];
+};
 
 template <class T> class Seams {
  public:
   // Stores a tile's `codes`, which are those of `x` times `scale`.
   static DEVICE void store_codes(const Patch<T>& codes, const Matrix& x, float scale, const Quantized& out,
                                  const Tile& tile) {
-    if constexpr (ROWWISE) put_overhang<ROWS>(x, tile, scale);
-    if constexpr (COLUMNWISE) put_overhang<COLUMNS>(x, tile, scale);
-    if constexpr (ROWWISE) store_chunks<ROWS>(codes, out.sides[ROWS].data, window_of(tile));
-    if constexpr (ROWWISE && COLUMNWISE) __syncthreads();
+    // The overhangs lie to the right and below. In each strip of 16, a thread takes eight neighbours of a row.
+    const u32 right_row = threadIdx.x / 2, right_col = TILE + threadIdx.x % 2 * PATCH;
+    const u32 below_row = TILE + threadIdx.x % CHUNK, below_col = threadIdx.x / CHUNK * PATCH;
+    FetchedLine<INPUT> right[STRIPS], below[STRIPS];
+    UNROLL for (u32 s = 0; s < STRIPS; ++s) {
+      if (splits_sectors(out, ROWS)) right[s].fetch(x, tile.row + right_row, tile.col + right_col + s * CHUNK);
+      if (splits_sectors(out, COLUMNS)) below[s].fetch(x, tile.row + below_row + s * CHUNK, tile.col + below_col);
+    }
+
+    if (splits_sectors(out, ROWS)) {
+      UNROLL for (u32 s = 0; s < STRIPS; ++s) put(right_row, right_col + s * CHUNK, right[s].template codes<T>(scale));
+      store_sectors<ROWS>(codes, out.sides[ROWS].data, window_of(tile));
+      if (COLUMNWISE) __syncthreads();
+    } else if (ROWWISE) {
+      store_lines<ROWS>(codes, out.sides[ROWS].data, window_of(tile));
+    }
     if constexpr (COLUMNWISE) {
+      UNROLL for (u32 s = 0; s < STRIPS; ++s) {
+        const Line<T> line = below[s].template codes<T>(scale);
+        UNROLL for (u32 j = 0; j < PATCH; ++j) staged(below_col)[j * PITCH + below_row + s * CHUNK] = line.code(j);
+      }
       const Matrix& data = out.sides[COLUMNS].data;
-      store_chunks<COLUMNS>(transposed(codes), data, columnwise_window<SCALING>(data, tile));
+      store_sectors<COLUMNS>(transposed(codes), data, columnwise_window<SCALING>(data, tile));
     }
   }
 
  private:
-  static constexpr u32 CHUNK = 16;
+  // What a thread stores at once.
+  static constexpr u32 CHUNK = 16, STRIPS = SECTOR / CHUNK;
+  // Eight lanes take a line. A thread's lines are 32 apart, and so equally far from a sector.
+  static constexpr u32 TEAM = TILE / CHUNK, TEAMS = THREADS / TEAM;
+  // In shared memory, every eight lines start one bank further on.
+  static constexpr u32 PITCH = TILE + SECTOR, PATCH_PITCH = PATCH * PITCH + 4;
 
-  // The codes of a line, up to 16 past the end of the tile.
-  template <Axis AXIS, class W> static DEVICE W& at(u32 line, u32 byte) {
-    return byte < TILE ? Staging<T>::template at<W>(line, byte)
-                       : reinterpret_cast<W&>(overhang<AXIS>(line)[byte - TILE]);
+  // The codes of a line, with its overhang.
+  static DEVICE u8* staged(u32 line) {
+    static_assert(PATCHES * PATCH_PITCH <= Staging<T>::BYTES);
+    return Staging<T>::memory() + line / PATCH * PATCH_PITCH + line % PATCH * PITCH;
   }
 
-  template <Axis AXIS> static DEVICE u8* overhang(u32 line) {
-    __shared__ alignas(CHUNK) u8 codes[TILE][CHUNK];
-    return codes[line];
+  static DEVICE void put(u32 line, u32 byte, const Line<T>& codes) {
+    UNROLL for (u32 w = 0; w < Line<T>::WORDS; ++w) reinterpret_cast<u32*>(staged(line) + byte)[w] = codes.words[w];
   }
 
-  // Two threads take each line.
-  template <Axis AXIS> static DEVICE void put_overhang(const Matrix& x, const Tile& tile, float scale) {
-    const u32 line = threadIdx.x / 2, first = threadIdx.x % 2 * PATCH;
-    Line<INPUT> elements{};
-    UNROLL for (u32 j = 0; j < PATCH; ++j) {
-      const u32 along = TILE + first + j;
-      const u32 row = tile.row + (AXIS == ROWS ? line : along), col = tile.col + (AXIS == ROWS ? along : line);
-      // What is missing is loaded from the matrix's edge and then dropped, so no load waits on a branch.
-      const u32 code = load_code<INPUT>(x.row(min(row, x.rows - 1)), min(col, x.cols - 1));
-      elements.insert(j, row < x.rows && col < x.cols ? code : 0);
-    }
-    *reinterpret_cast<Line<T>*>(overhang<AXIS>(line) + first) =
-        make_line<T>([&](u32 j) { return elements[j] * scale; });
-  }
-
-  // Eight lanes take a line. Only the ends of the matrix's own lines go byte by byte.
   template <Axis AXIS>
-  static DEVICE void store_chunks(const Patch<T>& lines, const Matrix& data, const Window& window) {
-    constexpr u32 TEAM = TILE / CHUNK;
-    Staging<T>::template put<AXIS>(lines, 0);
+  static DEVICE void store_sectors(const Patch<T>& lines, const Matrix& data, const Window& window) {
+    UNROLL for (u32 i = 0; i < PATCH; ++i) {
+      put(patch_across<AXIS>() * PATCH + i, patch_along<AXIS>() * PATCH, lines.lines[i]);
+    }
     __syncthreads();
-    const u32 member = threadIdx.x % TEAM, bytes = data.cols - window.col;
-    NO_UNROLL for (u32 line = threadIdx.x / TEAM; line < window.rows; line += THREADS / TEAM) {
-      u8* const target = data.row(window.row + line) + window.col;
-      const auto store_bytes = [&](u32 first, u32 end, u32 step) {
-        NO_UNROLL for (u32 byte = first; byte < end; byte += step) store(target + byte, at<AXIS, u8>(line, byte));
-      };
-      const u32 head = -reinterpret_cast<u64>(target) % CHUNK, own = head + member * CHUNK;
-      if (own + CHUNK <= bytes) {
-        const auto chunk = [&](u32 index) { return at<AXIS, uint4>(line, index * CHUNK); };
-        store(target + own, Unaligned<CHUNK, 1>{head, {chunk(member), chunk(member + 1)}}.value());
-      } else {
-        store_bytes(own, bytes, 1);
+    // The four lines of a warp are eight apart, which leads to different banks.
+    const u32 team = lane_id() / TEAM * PATCH + warp_id(), member = lane_id() % TEAM, bytes = data.cols - window.col;
+    u8* const first = data.row(window.row + team) + window.col;
+    const auto codes = [&](u32 skipped) { return staged(team) + skipped / PATCH * PATCH_PITCH; };
+    const u32 head = -reinterpret_cast<u64>(first) % SECTOR, own = head + member * CHUNK;
+    if (own + CHUNK <= bytes) {
+      UNROLL for (u32 skipped = 0; skipped < TILE; skipped += TEAMS) {
+        const u32* words = reinterpret_cast<const u32*>(codes(skipped)) + own / 4;
+        const Unaligned<CHUNK, 1, 4> chunk{head % 4, {words[0], words[1], words[2], words[3], words[4]}};
+        if (team + skipped < window.rows) store(first + skipped * data.pitch + own, chunk.value());
       }
-      if (window.col == 0) store_bytes(member, min(head, bytes), TEAM);
+    }
+    if (window.col > 0 && bytes >= TILE + SECTOR) return;
+
+    // The ends of the matrix's own lines go byte by byte. The last belongs to the tile that its chunk would.
+    const u32 tail = bytes < head ? bytes : bytes - (bytes - head) % CHUNK;
+    NO_UNROLL for (u32 skipped = 0; team + skipped < window.rows; skipped += TEAMS) {
+      const auto store_bytes = [&](u32 start, u32 end) {
+        NO_UNROLL for (u32 byte = start + member; byte < end; byte += TEAM) {
+          store(first + skipped * data.pitch + byte, codes(skipped)[byte]);
+        }
+      };
+      if (window.col == 0) store_bytes(0, min(head, bytes));
+      if (tail < head + TILE) store_bytes(tail, bytes);
     }
   }
 };
