@@ -25,19 +25,20 @@ impl Coverage {
         match self {
             Self::Sources => all.last().into_iter().map(unit).collect(),
             Self::Default => all.filter(K::is_default).map(unit).collect(),
-            Self::Pairs => cover_pairs(all.map(unit).collect()),
+            Self::Pairs => cover_pairs(all.map(unit).collect(), |unit| unit.constants.clone()),
             Self::Full => all.map(unit).collect(),
         }
     }
 }
 
-/// Takes the unit with the most pairs that are not yet covered, until none has any.
-fn cover_pairs(units: Vec<Unit>) -> Vec<Unit> {
+/// Thins out `cases`, so that any two `options` which one of them has are still together in one. It takes the case with
+/// the most pairs that are not yet covered, until none has any.
+pub fn cover_pairs<T: Clone>(cases: Vec<T>, options: impl Fn(&T) -> Vec<(&'static str, String)>) -> Vec<T> {
+    let options: Vec<Vec<(&str, String)>> = cases.iter().map(options).collect();
     let mut ids: HashMap<[&(&str, String); 2], usize> = HashMap::new();
     let mut uncovered: Vec<Vec<usize>> = Vec::new();
-    for Unit { constants, .. } in &units {
-        let pairs =
-            constants.iter().enumerate().flat_map(|(i, a)| constants[..i].iter().map(move |b| [a, b]));
+    for own in &options {
+        let pairs = own.iter().enumerate().flat_map(|(i, a)| own[..i].iter().map(move |b| [a, b]));
         let number = |pair| {
             let next = ids.len();
             *ids.entry(pair).or_insert(next)
@@ -46,11 +47,11 @@ fn cover_pairs(units: Vec<Unit>) -> Vec<Unit> {
     }
     let mut chosen = Vec::new();
     while let Some(best) =
-        (0..units.len()).filter(|&i| !uncovered[i].is_empty()).max_by_key(|&i| uncovered[i].len())
+        (0..cases.len()).filter(|&i| !uncovered[i].is_empty()).max_by_key(|&i| uncovered[i].len())
     {
         let covered: HashSet<usize> = uncovered[best].drain(..).collect();
         uncovered.iter_mut().for_each(|pairs| pairs.retain(|pair| !covered.contains(pair)));
-        chosen.push(units[best].clone());
+        chosen.push(cases[best].clone());
     }
     chosen
 }

@@ -22,7 +22,7 @@ pub use call::{Call, warm_up};
 pub use chunk::Chunking;
 pub use clear::Clear;
 pub use column_sums::{ColumnSums, Summands};
-pub use coverage::Coverage;
+pub use coverage::{Coverage, cover_pairs};
 pub use dependent::with_dependent_launches;
 pub use device::Device;
 pub use lookup::Work;

@@ -90,9 +90,10 @@ mod gpu {
             };
 
             let forward = reference::forward(nonlinearity, &x).unwrap();
-            judge(&self.on_gpu(&x, None, &scales).0, reference::scale_rows(&forward, &scales).unwrap());
+            let ((y, _), (dx, parts)) =
+                rayon::join(|| self.on_gpu(&x, None, &scales), || self.on_gpu(&x, Some(&dy), &scales));
+            judge(&y, reference::scale_rows(&forward, &scales).unwrap());
 
-            let (dx, parts) = self.on_gpu(&x, Some(&dy), &scales);
             let halves =
                 reference::backward(nonlinearity, &x, &reference::scale_rows(&dy, &scales).unwrap()).unwrap();
             judge(&dx, reference::interleave(&halves, run.unwrap_or(units)).unwrap());

@@ -79,16 +79,21 @@ fn the_option_changes_nothing_without_an_infinity() {
 }
 
 mod gpu {
+    use rayon::prelude::*;
+
     use super::*;
 
     #[test]
     #[ignore = "needs a GPU"]
     fn overflows_are_cast_as_the_reference_casts_them() {
-        let stream = gpu();
-        for (x, nonlinearity) in overflows() {
-            for recipe in recipes(true).chain(recipes(false)).filter(|recipe| recipe.output == DType::E4M3) {
-                Recipe { nonlinearity, ..recipe }.check(&stream, &x);
-            }
-        }
+        let pairs: Vec<(Recipe, Recipe)> =
+            recipes(true).zip(recipes(false)).filter(|(recipe, _)| recipe.output == DType::E4M3).collect();
+        overflows().into_par_iter().for_each(|(x, nonlinearity)| {
+            pairs.par_iter().for_each(|(on, off)| {
+                for recipe in [on, off] {
+                    Recipe { nonlinearity, ..recipe.clone() }.check(&gpu(), &x);
+                }
+            });
+        });
     }
 }

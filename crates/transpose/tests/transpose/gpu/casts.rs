@@ -1,5 +1,7 @@
 //! Casts of one tensor against the reference.
 
+use fusewire_core::kernel::cover_pairs;
+use fusewire_core::{constants, variants};
 use fusewire_testkit::compare::{self, Judge};
 use fusewire_testkit::*;
 use fusewire_transpose::*;
@@ -60,58 +62,146 @@ fn large_wide_and_tall_tensors() {
     });
 }
 
+/// Each output type meets every direction, aligned and not, under one of the three input types.
 #[test]
 #[ignore = "needs a GPU"]
 fn every_pair_of_types_in_every_direction() {
+    struct Case {
+        input: usize,
+        output: usize,
+        shape: usize,
+    }
     let outputs = [DType::FP8, DType::WIDE].concat();
-    let pairs: Vec<_> =
-        DType::WIDE.iter().flat_map(|&input| outputs.iter().map(move |&output| (input, output))).collect();
-    pairs.par_iter().for_each(|&(input, output)| {
-        let stream = gpu();
-        for (directions, (rows, cols)) in
-            DIRECTIONS.into_iter().flat_map(|d| [(d, (144, 272)), (d, (303, 301))])
-        {
-            Recipe { directions, ..Recipe::new(output, Scaling::PerTensor) }
-                .check(&stream, &normal(Shape::new(input, rows, cols), 3));
-        }
+    let cases = variants!(Case { input: &[0, 1, 2], output: &[0, 1, 2, 3, 4], shape: &[0, 1] });
+    cases.into_par_iter().for_each(|Case { input, output, shape }| {
+        let (rows, cols) = [(144, 272), (303, 301)][shape];
+        let directions = DIRECTIONS[(input + output + shape) % 3];
+        Recipe { directions, ..Recipe::new(outputs[output], Scaling::PerTensor) }
+            .check(&gpu(), &normal(Shape::new(DType::WIDE[input], rows, cols), 3));
     });
 }
 
-/// The F32 values of the GPU must be close to the FP64 reference, and every fused cast must equal the reference's
-/// cast of those very values. Types, dbias and alignment take turns. Directions do too, except in a full run.
-#[test]
-#[ignore = "needs a GPU"]
-fn every_fusion_with_every_scheme_equals_the_unfused_steps() {
-    let fusions =
-        nonlinearities().into_iter().flat_map(|f| [(Some(f), false), (Some(f), true)]).chain([(None, false)]);
-    fusions.collect::<Vec<_>>().par_iter().enumerate().for_each(|(turn, &(nonlinearity, backward))| {
-        let (input, (rows, cols)) =
-            (DType::WIDE[turn % 3], [(65, 96), (303, 300), (150, 400), (43, 86), (260, 512)][turn % 5]);
-        let x = normal(Shape::new(input, rows, cols), 4);
-        let x =
-            HostTensor::from_fn(x.shape(), |row, col| x.get(row, col) * if row == 1 { 30.0 } else { 2.0 });
-        let dy = nonlinearity.filter(|_| backward).map(|f| normal(f.output_shape(x.shape()).unwrap(), 5));
+/// A nonlinearity in one pass, and the input that it is tested on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Fusion {
+    nonlinearity: Option<Nonlinearity>,
+    backward: bool,
+    input: Shape,
+}
 
-        let unfused =
-            Recipe { nonlinearity, directions: DIRECTIONS[0], ..Recipe::new(DType::F32, Scaling::PerTensor) };
-        let values =
-            unfused.on_gpu(&gpu(), &x, dy.as_ref()).out.part(Direction::Rowwise).unwrap().data.clone();
-        let exact = unfused.on_cpu(&x, dy.as_ref()).out.part(Direction::Rowwise).unwrap().data.clone();
+impl Fusion {
+    /// Types and shapes take turns.
+    fn all() -> Vec<Self> {
+        const SHAPES: [(usize, usize); 5] = [(65, 96), (303, 300), (150, 400), (43, 86), (260, 512)];
+        let passes = nonlinearities().into_iter().flat_map(|f| [(Some(f), false), (Some(f), true)]);
+        let fusion = |(turn, (nonlinearity, backward)): (usize, _)| {
+            let (rows, cols) = SHAPES[turn % 5];
+            Self { nonlinearity, backward, input: Shape::new(DType::WIDE[turn % 3], rows, cols) }
+        };
+        passes.chain([(None, false)]).enumerate().map(fusion).collect()
+    }
+
+    /// Its activation, and the way in which the kernel applies that.
+    fn parts(self) -> (String, String) {
+        let (activation, form) = match self.nonlinearity {
+            Some(Nonlinearity::Plain(f)) => (format!("{f:?}"), "plain"),
+            Some(Nonlinearity::Gated(f)) => (format!("{f:?}"), "gated"),
+            Some(_) => ("clamped".into(), "gated"),
+            None => ("none".into(), "none"),
+        };
+        (activation, format!("{form}, backward: {}", self.backward))
+    }
+
+    /// The F32 values of the GPU, which must be close to the FP64 reference.
+    fn checked_values(self, x: &HostTensor, dy: Option<&HostTensor>) -> HostTensor {
+        let (nonlinearity, directions) = (self.nonlinearity, DIRECTIONS[0]);
+        let unfused = Recipe { nonlinearity, directions, ..Recipe::new(DType::F32, Scaling::PerTensor) };
+        let [values, exact] = [unfused.on_gpu(&gpu(), x, dy), unfused.on_cpu(x, dy)]
+            .map(|outcome| outcome.out.part(Direction::Rowwise).unwrap().data.clone());
         match nonlinearity {
             Some(Nonlinearity::Plain(f) | Nonlinearity::Gated(f)) if !f.is_smooth() => {
                 compare::same(&values, &exact)
             }
             _ => compare::close(&values, &exact, 1.0),
         }
-        .in_case(format!("{nonlinearity:?}, backward: {backward}"));
+        .in_case(format!("{self:?}"));
+        values
+    }
+}
 
-        Recipe::schemes(DType::FP8[turn / 2 % 2]).into_par_iter().enumerate().for_each(|(scheme, recipe)| {
-            let turn = turn + scheme;
-            for &directions in if is_full_run() { &DIRECTIONS[..] } else { &DIRECTIONS[turn % 3..][..1] } {
-                let recipe = Recipe { nonlinearity, directions, dbias: turn % 4 < 2, ..recipe.clone() };
-                recipe.check_with(&gpu(), &x, dy.as_ref(), &values);
-            }
+#[derive(Clone, Copy, Debug)]
+struct FusedCast {
+    fusion: Fusion,
+    scheme: usize,
+    output: DType,
+    directions: &'static [Direction],
+    dbias: bool,
+}
+
+impl FusedCast {
+    /// Every pair of options. A full run has every combination.
+    fn chosen() -> Vec<Self> {
+        let schemes: Vec<usize> = (0..Recipe::schemes(DType::E4M3).len()).collect();
+        let all = variants!(FusedCast {
+            fusion: &Fusion::all(),
+            scheme: &schemes,
+            output: DType::FP8,
+            directions: &DIRECTIONS,
+            dbias: &[false, true],
         });
+        if is_full_run() {
+            return all;
+        }
+        cover_pairs(all, |&Self { fusion, scheme, output, directions, dbias }| {
+            let (directions, (activation, form)) = (format!("{directions:?}"), fusion.parts());
+            constants!(
+                ACTIVATION = activation,
+                FORM = form,
+                INPUT = fusion.input.dtype,
+                ALIGNED = fusion.input.cols.is_multiple_of(16),
+                SCHEME = scheme,
+                OUTPUT = output,
+                DIRECTIONS = directions,
+                DBIAS = dbias,
+            )
+        })
+    }
+}
+
+/// Every fused cast must equal the reference's cast of the very values that the GPU computes.
+#[test]
+#[ignore = "needs a GPU"]
+fn every_fusion_with_every_scheme_equals_the_unfused_steps() {
+    let casts = FusedCast::chosen();
+    Fusion::all().into_par_iter().for_each(|fusion| {
+        let Fusion { nonlinearity, backward, input } = fusion;
+        let x = normal(input, 4);
+        let x = HostTensor::from_fn(input, |row, col| x.get(row, col) * if row == 1 { 30.0 } else { 2.0 });
+        let dy = nonlinearity.filter(|_| backward).map(|f| normal(f.output_shape(input).unwrap(), 5));
+        let values = fusion.checked_values(&x, dy.as_ref());
+        casts.par_iter().filter(|cast| cast.fusion == fusion).for_each(|cast| {
+            let FusedCast { scheme, output, directions, dbias, .. } = *cast;
+            Recipe { nonlinearity, directions, dbias, ..Recipe::schemes(output).remove(scheme) }.check_with(
+                &gpu(),
+                &x,
+                dy.as_ref(),
+                &values,
+            );
+        });
+    });
+}
+
+/// Each side may be ragged alone, and a line may end anywhere in the sectors around a seam between tiles.
+#[test]
+#[ignore = "needs a GPU"]
+fn lines_end_anywhere_around_a_seam() {
+    [127, 128, 129, 143, 144, 159, 160, 161, 272, 400].into_par_iter().for_each(|rows| {
+        for cols in [128, 129, 136, 144, 159, 161, 257] {
+            let x = normal(Shape::new(DType::BF16, rows, cols), 6);
+            for placement in Placement::ALL {
+                Recipe { placement, ..Recipe::new(DType::E4M3, Scaling::PerTensor) }.check(&gpu(), &x);
+            }
+        }
     });
 }
 
