@@ -43,6 +43,25 @@ def memory(results: dict[str, Rows]) -> Table:
             yield f"`{name}`", rows[OURS]["us"], rows[OURS]["gb_s"], *ratios, target(name, rows)
 
 
+def awkward(results: dict[str, Rows]) -> Table:
+    neighbours = {
+        "block_1x128/4096_even_groups": "block_1x128/128_even_groups",
+        "pad/1024_groups": "pad/128_groups",
+        "pad/8192_groups": "pad/128_groups",
+        "pad/2560_even_groups": "pad/256_even_groups",
+        "pad/25600_even_groups": "pad/2560_even_groups",
+        "pad/4099_cols": "pad/4096_cols",
+        "pad/13_cols": "pad/16_cols",
+        "cast_transpose/16387x7171": "cast_transpose/16384x7168",
+        "block_1x128/16387x7168": "block_1x128/16384x7168",
+        "block_1x128/16387x7171": "block_1x128/16384x7168",
+    }
+    yield "Input", "µs", "Neighbour", "µs", "Ratio"
+    for name, neighbour in neighbours.items():
+        own, other = results[name][OURS], results[neighbour][OURS]
+        yield f"`{name}`", own["us"], f"`{neighbour}`", other["us"], f"{own['gb_s'] / other['gb_s']:.2f}"
+
+
 def gemm(results: dict[str, Rows]) -> Table:
     yield "Workload", "µs", "TFLOP/s", "Of dense", "Fastest peer", "Over it", "Target", "Portable, µs", "CUTLASS, µs"
     for name, rows in results.items():
@@ -113,6 +132,7 @@ def main() -> None:
     page = (DOCS / "benchmarks.md").read_text()
     page = re.sub(r"(<!-- training -->\n)(\|.*\n)*", rf"\g<1>{markdown(training(measured))}", page)
     page = re.sub(r"(<!-- narrow -->\n)(\|.*\n)*", rf"\g<1>{markdown(narrow(measured))}", page)
+    page = re.sub(r"(<!-- awkward -->\n)(\|.*\n)*", rf"\g<1>{markdown(awkward(measured))}", page)
     for table in (memory, gemm, layer):
         page = re.sub(rf"(<!-- {table.__name__} -->\n)(\|.*\n)*", rf"\g<1>{markdown(table(results))}", page)
     (DOCS / "benchmarks.md").write_text(page)

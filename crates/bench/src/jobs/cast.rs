@@ -39,8 +39,7 @@ pub struct FusedCast {
 
 pub(super) fn build(stream: &Stream, workload: &Workload) -> Result<Box<dyn Job>> {
     let (op, cols) = (workload.op.as_str(), workload.number("cols")?);
-    let sizes =
-        (op == "pad_then_block_1x128").then(|| workload.sizes().map(<[usize]>::to_vec)).transpose()?;
+    let sizes = workload.is_routed().then(|| workload.sizes().map(<[usize]>::to_vec)).transpose()?;
     let rows = sizes.as_ref().map_or_else(|| workload.number("rows"), |sizes| Ok(sizes.iter().sum()))?;
     let (nonlinearity, x_cols, scaling) = match op {
         "dbias_dgelu" => (Some(Nonlinearity::Plain(Activation::Gelu)), cols, Scaling::PerTensor),
