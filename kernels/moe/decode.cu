@@ -4,8 +4,8 @@
 // The first warps run the mainloop and the epilogue. Of the rest, two gather the tokens or four cast them, one loads the
 // weights, and one loads their scales.
 //
-// A block of the down projection starts as soon as an SM is free of the up projection. The ids and the weights are older
-// than both, so only its gather waits: the first stages of weights arrive while the up projection finishes.
+// The up projection releases the down projection as its own stream ends. The ids and the weights are older than both, so
+// only the gather waits: the first stages of weights arrive while the up projection finishes.
 //
 // Constants: PROJECTION, ACTIVATION, BIAS; TYPE, WEIGHT_TYPE, SCALE_TYPE, TRANSPOSED, METHOD; BLOCK_M, LINES, STAGES.
 #include "common/dispatch.cuh"
@@ -40,14 +40,14 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void decode(const __grid_con
   if (threadIdx.x == WEIGHT_WARP * WARP) p.maps[0].prefetch(), p.maps[1].prefetch();
   shared.scratch.clear();
   __syncthreads();
-  if (IS_UP) await_earlier_kernels();
+  if (IS_UP) await_previous_kernel();
   shared.schedule.sort(p.router, shared.scratch);
 
   if (warp < FIRST_PRODUCER) {
     consume(p, shared, warp / CONSUMER_WARPS);
   } else if (warp < WEIGHT_WARP) {
     if (!IS_UP) await_earlier_kernels();
-    CASTS ? cast_tokens(p, shared, warp - FIRST_PRODUCER) : TokenGather(shared).run(p);
+    CASTS ? cast_tokens(p, shared, warp - FIRST_PRODUCER) : gather_tokens(p, shared);
   } else if (warp == WEIGHT_WARP) {
     load_weights(p, shared);
   } else if (SCALED) {

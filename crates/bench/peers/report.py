@@ -83,6 +83,16 @@ def training(results: dict[str, Rows]) -> Table:
                 yield f"`{name}`", ours["us"], ours["activation_mib"], bf16.get("sonic", {}).get("us", ""), *ratios
 
 
+def serving(results: dict[str, Rows]) -> Table:
+    """The served layers of layers.json, and what routers.json adds to one token."""
+    yield "Workload", "µs", "GB/s", "Batch-invariant, µs", "Fastest peer", "Over it", "Target"
+    for name, rows in results.items():
+        if name.startswith("serve_") and OURS in rows:
+            rival, invariant = fastest_rival(rows), rows.get(f"{OURS}-invariant", {}).get("us", "")
+            against = (rival, over(rows, rival), target(name, rows)) if rival else ("", "", "")
+            yield f"`{name}`", rows[OURS]["us"], rows[OURS]["gb_s"], invariant, *against
+
+
 def layer(results: dict[str, Rows]) -> Table:
     yield "Workload", "Run by", "µs", "TFLOP/s", "Peak, MiB", "Of that, activations", "Over the peer"
     for name, rows in results.items():
@@ -133,6 +143,7 @@ def main() -> None:
     page = re.sub(r"(<!-- training -->\n)(\|.*\n)*", rf"\g<1>{markdown(training(measured))}", page)
     page = re.sub(r"(<!-- narrow -->\n)(\|.*\n)*", rf"\g<1>{markdown(narrow(measured))}", page)
     page = re.sub(r"(<!-- awkward -->\n)(\|.*\n)*", rf"\g<1>{markdown(awkward(measured))}", page)
+    page = re.sub(r"(<!-- serving -->\n)(\|.*\n)*", rf"\g<1>{markdown(serving(measured))}", page)
     for table in (memory, gemm, layer):
         page = re.sub(rf"(<!-- {table.__name__} -->\n)(\|.*\n)*", rf"\g<1>{markdown(table(results))}", page)
     (DOCS / "benchmarks.md").write_text(page)

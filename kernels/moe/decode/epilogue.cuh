@@ -63,6 +63,8 @@ class Epilogue {
           product_line(row, ALTERNATES ? 2 * index : index),
           IS_GATED ? product_line(row, ALTERNATES ? 2 * index + 1 : index + LINES / 8) : Line<TYPE>{}};
       return make_line<TYPE>([&](u32 j) {
+        // The down projection gets its units permuted at no cost: j and j + 4 make a pair.
+        if (PERMUTES) j = j / 2 + j % 2 * 4;
         const auto input = [&](u32 which) { return ALTERNATES ? lines[j / 4][j % 4 * 2 + which] : lines[which][j]; };
         return gate_at<Activation>(input(0), IS_GATED ? input(1) : 1, p.clamp).value() * gate;
       });

@@ -183,8 +183,10 @@ class Fp4Mainloop : public ScaledReader {
   // The eight tokens from `top`, in the two steps of a run.
   static DEVICE Fragment tokens_of(Slab& tokens, u32 top, u32 run) {
     if (!PERMUTES) return ldmatrix<false>(tokens.chunk(top + lane_id() % 8, 4 * run + lane_id() / 8));
-    const uint4 chunk = tokens.chunk(top + lane_id() / 4, permuted_chunk(4 * run + lane_id() % 4));
-    return {chunk.x, chunk.y, chunk.z, chunk.w};
+    const auto [a, b, c, d] = tokens.chunk(top + lane_id() / 4, spread(4 * run + lane_id() % 4));
+    if (!IS_UP) return {a, b, c, d};
+    // Elements j and j + 4 of the eight make a pair, as the codes do.
+    return {__byte_perm(a, c, 0x5410), __byte_perm(a, c, 0x7632), __byte_perm(b, d, 0x5410), __byte_perm(b, d, 0x7632)};
   }
 
   float tensor_scales[2];

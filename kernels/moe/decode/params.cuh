@@ -16,7 +16,7 @@ enum class Method {
   Cast,         // both in FP8, where all lines of a consumer have one scale
   CastByLines,  // likewise with any scales
   Expand,       // narrow weights are expanded to the tokens' type
-  Permute,      // likewise for four bits, in fewer instructions, which give K in another order
+  Permute,      // likewise for four bits, in fewer instructions, which take K in another order
 };
 
 struct Absent;  // as a bias, scales or an activation
@@ -37,7 +37,8 @@ struct Params {
   u32 lines;       // of one expert in one tensor of weights
   u32 second_top;  // the column of the product at which the second consumer's tensor starts
   u32 is_ragged;   // whether a line of the weights can start inside the 256 bytes that L2 fetches at a time
-  u32 unused[9];
+  u32 in_flight;   // the most stages of weights that may be on their way
+  u32 unused[8];
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -58,6 +59,7 @@ struct Tile {
   u32 expert, col;
   const u16* pairs;
   u32 rows;
+  bool is_last;  // of this block
 
   // Where a row's input is. The last row stands in for those past it.
   DEVICE const u8* input_row(const Params& p, u32 row) const {

@@ -1,5 +1,6 @@
 // The warps that fill the stages. Each runs as far ahead as there are stages, across tiles.
 #pragma once
+#include "common/dependent_launch.cuh"
 #include "common/line_io.cuh"
 #include "moe/decode/shared_storage.cuh"
 
@@ -9,13 +10,19 @@ DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.
 // later k-blocks with them.
 DEVICE void load_weights(const Params& p, SharedStorage& shared) {
   const CacheHint hint = p.is_ragged ? CacheHint::EvictNormal : CacheHint::EvictFirst;
-  PipelineState<STAGES> state;
+  // How many k-blocks before its last a block releases the down projection. Four-bit consumers are far behind by then.
+  constexpr u32 LEAD = IS_FP4 ? 0 : 4;
+  PipelineState<STAGES> state, oldest;
+  u32 issued = 0;
   shared.schedule.for_each_tile(p, [&](const Tile& tile) {
     const auto coord = [&](u32 i, u32 consumer) {
       const u32 k = i * (WEIGHT_TYPE::BITS == 16 ? BLOCK_K : BOX_BYTES), line = tile.first_line(p, consumer);
       return TRANSPOSED ? Coord{line, k, tile.expert} : Coord{k, line, tile.expert};
     };
     NO_UNROLL for (u32 i = 0; i < k_blocks_of(p); ++i, state.advance()) {
+      if (IS_UP && tile.is_last && k_blocks_of(p) - i <= LEAD) release_next_kernel();
+      if (IS_FP4 && p.in_flight < STAGES && issued++ >= p.in_flight)
+        shared.pipeline.consumer_wait(oldest), oldest.advance();
       shared.pipeline.producer_acquire(state);
       if (!elect_one()) continue;
       Barrier& full = shared.pipeline.full[state.index];
@@ -26,6 +33,7 @@ DEVICE void load_weights(const Params& p, SharedStorage& shared) {
       }
     }
   });
+  if (IS_UP) release_next_kernel();
 }
 
 // One warp brings their scales. Past the end of a line it writes zeros, which suit the codes that TMA puts there.
@@ -62,69 +70,29 @@ DEVICE void load_scales(const Params& p, SharedStorage& shared) {
 
 // Two warps gather the tokens, eight lanes to a row. Rows that a tile lacks keep what they held, which only feeds sums
 // that are dropped.
-class TokenGather {
- public:
-  DEVICE explicit TokenGather(SharedStorage& shared) : shared(shared) {}
-
-  DEVICE void run(const Params& p) {
-    PipelineState<STAGES> state;
-    shared.schedule.for_each_tile(p, [&](const Tile& tile) {
-      const u8* sources[EACH];
-      UNROLL for (u32 i = 0; i < EACH; ++i) sources[i] = tile.input_row(p, i * TOGETHER + own_row()) + 16 * chunk();
-      NO_UNROLL for (u32 k = 0; k < p.input.cols; k += BLOCK_K, state.advance()) {
-        shared.pipeline.producer_acquire(state);
-        for_each_chunk({state.index, tile.rows}, [&](uint4& target, u32 i, u32 slab) {
-          const bool inside = k + slab * SLAB_K + 8 * chunk() < p.input.cols;
-          copy_async_or_zero(target, sources[i] + 2 * u64(k) + slab * BOX_BYTES, inside);
-        });
-        if (PERMUTES) {
-          permute_once_landed<1>();
-          in_flight = {state.index, tile.rows};
-        } else {
-          shared.pipeline.full[state.index].arrive_after_copies();
+DEVICE void gather_tokens(const Params& p, SharedStorage& shared) {
+  constexpr u32 TOGETHER = 2 * WARP / 8, EACH = BLOCK_M / TOGETHER;
+  const u32 chunk = threadIdx.x % 8, own = threadIdx.x / 8 % TOGETHER, place = PERMUTES ? spread(chunk) : chunk;
+  PipelineState<STAGES> state;
+  shared.schedule.for_each_tile(p, [&](const Tile& tile) {
+    const u8* sources[EACH];
+    UNROLL for (u32 i = 0; i < EACH; ++i) sources[i] = tile.input_row(p, i * TOGETHER + own) + 16 * chunk;
+    NO_UNROLL for (u32 k = 0; k < p.input.cols; k += BLOCK_K, state.advance()) {
+      shared.pipeline.producer_acquire(state);
+      UNROLL for (u32 i = 0; i < EACH; ++i) {
+        if (i * TOGETHER + own >= tile.rows) break;
+        UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
+          // The swizzle repeats every eight rows.
+          uint4* target = &shared.stages[state.index].tokens[slab].chunk(own, place) + i * TOGETHER * (BOX_BYTES / 16);
+          const bool inside = k + slab * SLAB_K + 8 * chunk < p.input.cols;
+          copy_async_or_zero(*target, sources[i] + 2 * u64(k) + slab * BOX_BYTES, inside);
         }
       }
-    });
-    permute_once_landed<0>();
-  }
-
- private:
-  static constexpr u32 TOGETHER = 2 * WARP / 8, EACH = BLOCK_M / TOGETHER;
-  static DEVICE u32 chunk() { return threadIdx.x % 8; }
-  static DEVICE u32 own_row() { return threadIdx.x / 8 % TOGETHER; }
-
-  struct Filled {
-    u32 stage, rows;
-  };
-
-  template <class Visit> DEVICE void for_each_chunk(Filled filled, Visit visit) const {
-    UNROLL for (u32 i = 0; i < EACH; ++i) {
-      if (i * TOGETHER + own_row() >= filled.rows) break;
-      UNROLL for (u32 slab = 0; slab < SLABS; ++slab) {
-        Slab& tokens = shared.stages[filled.stage].tokens[slab];
-        // The swizzle repeats every eight rows.
-        uint4* first = &tokens.chunk(own_row(), PERMUTES ? permuted_chunk(chunk()) : chunk());
-        visit(first[i * TOGETHER * (BOX_BYTES / 16)], i, slab);
-      }
+      shared.pipeline.full[state.index].arrive_after_copies();
     }
-  }
-
-  // Waits for all but the copies of the LATER stages. Then it pairs elements j and j + 4 of each chunk, as
-  // `TinyPair::of_word` pairs the codes, and hands the stage on.
-  template <u32 LATER> DEVICE void permute_once_landed() const {
-    commit_copies(), await_copies<LATER>();
-    if (!PERMUTES || in_flight.rows == 0) return;
-    for_each_chunk(in_flight, [](uint4& chunk, u32, u32) {
-      const auto [a, b, c, d] = chunk;
-      chunk = {__byte_perm(a, c, 0x5410), __byte_perm(a, c, 0x7632), __byte_perm(b, d, 0x5410),
-               __byte_perm(b, d, 0x7632)};
-    });
-    arrive_as_warp(shared.pipeline.full[in_flight.stage]);
-  }
-
-  SharedStorage& shared;
-  Filled in_flight = {};
-};
+  });
+  commit_copies(), await_copies<0>();
+}
 
 // Casts one k-block of eight rows from `top` to FP8, half a warp to a row. `acquire` is called once their loads are in
 // flight.

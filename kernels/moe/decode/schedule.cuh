@@ -43,17 +43,17 @@ class Schedule {
     __syncthreads();
   }
 
-  // Calls `visit` with each tile of this block. They are dealt back and forth, so that the blocks which got the highest of
-  // one wave get the lowest of the next.
+  // Calls `visit` with each tile of this block. They are dealt in turn. Where they are in the order of their rows, that goes
+  // back and forth, so that the blocks which got the highest of one wave get the lowest of the next.
   template <class Visit> DEVICE void for_each_tile(const Params& p, Visit visit) const {
     const u32 columns = ceil_div(p.out.cols, OUT_COLS), tiles = from_lane(used, 0) * columns;
-    NO_UNROLL for (u32 wave = 0, turn = blockIdx.x; wave + turn < tiles;
-                   wave += gridDim.x, turn = gridDim.x - 1 - turn) {
-      const u32 rank = (wave + turn) / columns, col = (wave + turn) % columns * OUT_COLS;
-      const u32 place = IS_FP4 ? order[rank] : rank;
+    NO_UNROLL for (u32 index = blockIdx.x, turn = blockIdx.x; index < tiles;) {
+      const u32 rank = index / columns, col = index % columns * OUT_COLS, place = IS_FP4 ? order[rank] : rank;
       const u32 expert = from_lane(experts[place], 0), end = from_lane(ends[place], 0);
+      const u32 next_turn = IS_FP4 ? gridDim.x - 1 - turn : turn;
+      index += gridDim.x - turn + next_turn, turn = next_turn;
       NO_UNROLL for (u32 first = from_lane(start_of(place), 0); first < end; first += BLOCK_M) {
-        visit(Tile{expert, col, pairs + first, min(end - first, BLOCK_M)});
+        visit(Tile{expert, col, pairs + first, min(end - first, BLOCK_M), index >= tiles && first + BLOCK_M >= end});
       }
     }
   }

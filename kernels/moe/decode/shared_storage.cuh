@@ -16,7 +16,7 @@ using Slab = Swizzled<BLOCK_M>;
 
 // Where a chunk of a slab's row lies if the tokens are permuted. Four lanes read neighbouring chunks of a row, and the next
 // four those of the next row, which this puts in other banks.
-DEVICE u32 permuted_chunk(u32 index) { return index % 4 * 2 + index / 4; }
+DEVICE u32 spread(u32 index) { return index % 4 * 2 + index / 4; }
 
 constexpr u32 SLAB_K = CASTS ? BLOCK_K : BOX_BYTES * 8 / TYPE::BITS, SLABS = BLOCK_K / SLAB_K;
 
@@ -62,12 +62,7 @@ struct SharedStorage {
   DEVICE ScaleStage& scales(u32 stage) { return reinterpret_cast<ScaleStage*>(scale_stages)[stage]; }
 
   DEVICE void init() {
-    pipeline.init(1 +
-                      (CASTS      ? 1
-                       : PERMUTES ? TOKEN_WARPS
-                                  : TOKEN_WARPS * WARP) +
-                      (SCALED ? WARP : 0),
-                  CONSUMER_THREADS / WARP);
+    pipeline.init(1 + (CASTS ? 1 : TOKEN_WARPS * WARP) + (SCALED ? WARP : 0), CONSUMER_THREADS / WARP);
     Barrier::publish();
   }
 };

@@ -32,6 +32,7 @@ const COMMON: &[File] = &[
     embed!("common" / "activations.cuh"),
     embed!("common" / "base.cuh"),
     embed!("common" / "chunk.cuh"),
+    embed!("common" / "dependent_launch.cuh"),
     embed!("common" / "dispatch.cuh"),
     embed!("common" / "expand.cuh"),
     embed!("common" / "formats.cuh"),

@@ -7,7 +7,7 @@ use fusewire_moe::{Clamp, Description, HostTensor, Nonlinearity, Router, Shaped}
 use serde_json::{Value, json};
 
 use super::folder::Folder;
-use super::weights::{Source, Weights};
+use super::weights::{Source, Weights, block_size};
 
 /// The names of a router's weights, after that of its layer. Its block is the first part.
 const ROUTERS: &[&str] = &[
@@ -96,6 +96,11 @@ impl<'a> Block<'a> {
         let ([up, down], config) = (self.sources(experts)?, &self.folder.config);
         let weights = [up.weights()?, down.weights()?];
         if config["model_type"] != "gpt_oss" {
+            let name = &config["hidden_act"];
+            ensure!(
+                name.is_null() || name == "silu",
+                "config.json has the hidden_act {name}, but only \"silu\" is known"
+            );
             return Ok(Tensors { weights, biases: None, form: Form::Swiglu });
         }
         let biases = Some([up.read("_bias")?.into_numbers()?, down.read("_bias")?.into_numbers()?]);
@@ -149,7 +154,8 @@ fn router(config: &Value) -> Result<Router> {
         |key: &str| config[key].as_f64().with_context(|| format!("config.json has no number \"{key}\""));
     let (top_k, renormalize) = (number("num_experts_per_tok")? as usize, config["norm_topk_prob"] == true);
     Ok(match config["model_type"].as_str().unwrap_or_default() {
-        "mixtral" | "gpt_oss" | "granitemoe" => Router::softmax_after_top_k(top_k),
+        "mixtral" => Router::softmax(top_k).renormalize(true),
+        "gpt_oss" | "granitemoe" => Router::softmax_after_top_k(top_k),
         "qwen2_moe" | "qwen3_moe" | "olmoe" => Router::softmax(top_k).renormalize(renormalize),
         "deepseek_v3" => Router::sigmoid(top_k)
             .renormalize(renormalize)
@@ -161,7 +167,7 @@ fn router(config: &Value) -> Result<Router> {
 
 /// Other methods have tensors of the same names and types, with another meaning.
 fn check_quantization(config: &Value) -> Result<()> {
-    let (method, blocks) = (&config["quant_method"], &config["weight_block_size"]);
+    let (method, blocks) = (&config["quant_method"], block_size(config));
     let is_known = ["fp8", "mxfp4", "modelopt", "compressed-tensors"].iter().any(|known| method == known);
     ensure!(
         method.is_null() || is_known,
@@ -169,7 +175,7 @@ fn check_quantization(config: &Value) -> Result<()> {
     );
     ensure!(
         blocks.is_null() || *blocks == json!([128, 128]),
-        "config.json has the weight_block_size {blocks}, but only [128, 128] is known"
+        "config.json has blocks of {blocks}, but only [128, 128] is known"
     );
     Ok(())
 }

@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use fusewire_moe::cudarc::driver::CudaStream;
 use fusewire_moe::{DType, DeviceTensor, HostTensor, Operand, Shaped, StoredWeights, View};
 use safetensors::Dtype;
+use serde_json::Value;
 
 use super::folder::{Folder, Stacked};
 
@@ -22,6 +23,13 @@ pub struct Source<'a> {
 pub enum Weights<T> {
     Plain(T),
     Stored(StoredWeights<T>),
+}
+
+/// The FP8 blocks of a `quantization_config`, where DeepSeek or compressed-tensors put them, or null.
+pub fn block_size(config: &Value) -> &Value {
+    let groups = config["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
+    let mut sizes = groups.map(|group| &group["weights"]["block_structure"]);
+    sizes.find(|size| !size.is_null()).unwrap_or(&config["weight_block_size"])
 }
 
 impl Source<'_> {
@@ -59,14 +67,17 @@ impl Source<'_> {
         let name = self.folder.any_of(&self.names[0], &["_scale_inv", "_scale"])?;
         let scales = self.read(&name[self.names[0].len()..])?.into_numbers()?;
         let (rows, of_scales) = (codes.shape().rows, scales.shape());
-        let has_blocks = self.folder.config["quantization_config"]["weight_block_size"].is_array();
+        let has_blocks = block_size(&self.folder.config["quantization_config"]).is_array();
+        // Each tensor was quantized on its own. A stack is taken to have one matrix for each expert.
+        let (matrices, count) =
+            (self.part.as_ref().map_or(self.names.len(), Range::len), of_scales.rows * of_scales.cols);
         Ok(if has_blocks {
-            // Each tensor was quantized on its own. A stack is taken to have one matrix for each expert.
-            let matrices = self.part.as_ref().map_or(self.names.len(), Range::len);
             StoredWeights::fp8_blocks(codes, scales, matrices)
-        } else if of_scales.rows * of_scales.cols == rows {
+        } else if count == rows {
             StoredWeights::fp8_rows(codes, scales)
         } else {
+            let is_known = count == 1 || count == matrices || self.part.is_some() && count == 2 * matrices;
+            ensure!(is_known, "{name} has no scale for each row or matrix, and config.json gives no blocks");
             StoredWeights::fp8_tensors(codes, scales)
         })
     }

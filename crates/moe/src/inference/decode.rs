@@ -8,7 +8,8 @@ use fusewire_core::{DType, Direction, Result, Shape, Shaped, Tensor, ViewMut, We
 use fusewire_grouped_gemm::Operand;
 
 use super::kernels::{
-    CombineParams, Decode, DecodeCombine, DecodeParams, Format, MOST_PAIRS, Method, Projection,
+    COMBINE_THREADS, CombineParams, Decode, DecodeCombine, DecodeParams, Format, MOST_PAIRS, Method,
+    Projection,
 };
 use super::plan::{Load, Obstacle};
 use super::{Batch, Inference};
@@ -78,11 +79,8 @@ impl Stack {
             }
             Operand::Stored(stack) if !transposed => {
                 let (record, codes) = (call.read_stored(name, &stack, count)?, stack.shape().dtype);
-                let method = match (codes, inference.batch_invariant) {
-                    (DType::E2M1, true) => Method::Expand,
-                    (DType::E2M1, false) => Method::Permute,
-                    _ => of_fp8(!stack.shares_scales(count, 128)),
-                };
+                let method =
+                    if codes.bits() == 8 { of_fp8(!stack.shares_scales(count, 128)) } else { Method::Expand };
                 (record.codes, record.scales, scaled(codes, stack.scales().shape().dtype, method))
             }
             _ => return Ok(Err(Obstacle::Form(name))),
@@ -140,8 +138,7 @@ impl Weights {
     }
 }
 
-/// Enqueues the batch. It returns false, having launched nothing, if the kernel cannot take these
-/// weights or tokens.
+/// Enqueues the batch. It returns false, having launched nothing, if the kernel cannot take these weights or tokens.
 pub(super) fn run<I: ExpertId>(
     inference: &Inference<'_>,
     stream: &CudaStream,
@@ -149,7 +146,7 @@ pub(super) fn run<I: ExpertId>(
     batch: &mut Batch<'_, I>,
 ) -> Result<bool> {
     let (config, mut call) = (&inference.config, Call::new(stream)?);
-    let Ok(weights) = Weights::bind(&mut call, inference)? else { return Ok(false) };
+    let Ok(mut weights) = Weights::bind(&mut call, inference)? else { return Ok(false) };
     let (x, y) = (call.read("x", batch.x)?, call.write("y", batch.y.view_mut())?);
     if !x.is_aligned(16) || !y.is_aligned(16) {
         return Ok(false);
@@ -160,23 +157,29 @@ pub(super) fn run<I: ExpertId>(
     let (units, rows) =
         (dense(batch.workspace, units), dense(batch.workspace + padded_len(units) as u64, rows));
 
-    let projector = Projector { call: &call, config, router, load };
+    // Permuting costs instructions for every eight rows, so it pays only for the lowest tiles.
+    if weights.up.format.codes == DType::E2M1 && load.tile_rows == 16 && !inference.batch_invariant {
+        (weights.up.format.method, weights.down.format.method) = (Method::Permute, Method::Permute);
+    }
+
+    let multiprocessors = inference.sm_budget.clamp(1, call.device().multiprocessors);
+    let projector = Projector { call: &call, config, router, load, multiprocessors };
     let up =
         projector.prepare(up_projection(config), weights.gate_proj, weights.up, weights.up_bias, x, units)?;
     let down = projector.prepare(Projection::Down, None, weights.down, None, units, rows)?;
     let (bias_type, bias) = weights.down_bias.unzip();
     let combine = call.load(DecodeCombine { dtype: config.dtype, bias: bias_type })?;
     let of_combine = CombineParams { router, rows, out: y, bias: bias.unwrap_or_default() };
-    let combine_blocks = (y.rows as usize * config.hidden / 8).div_ceil(DecodeCombine::THREADS);
+    let combine_blocks = (y.rows as usize * config.hidden / 8).div_ceil(COMBINE_THREADS) as u64;
 
     // SAFETY: the shapes agree, all buffers are bound, and the workspace holds both activations. The kernels leave out
     // ids that are no expert's. The first waits for all earlier work before it releases the second, and the later two
-    // read nothing that these three write until they have waited themselves.
+    // touch nothing that these three write until they have waited themselves.
     unsafe {
         for (function, blocks, params) in [up, down] {
             call.launch(function, blocks, &params)?;
         }
-        call.launch(combine, combine_blocks as u64, &of_combine)?;
+        call.launch(combine, combine_blocks, &of_combine)?;
     }
     Ok(true)
 }
@@ -200,6 +203,7 @@ struct Projector<'a> {
     config: &'a ExpertsConfig,
     router: RouterOutput,
     load: Load,
+    multiprocessors: usize,
 }
 
 impl Projector<'_> {
@@ -213,14 +217,17 @@ impl Projector<'_> {
         input: Matrix,
         out: Matrix,
     ) -> Result<(Function<Decode>, u64, DecodeParams)> {
-        let Self { call, config, router, load } = *self;
+        let Self { call, config, router, load, multiprocessors } = *self;
         let (bias_type, bias) = bias.unzip();
         let (dtype, format, tile_rows) = (config.dtype, weights.format, load.tile_rows);
-        let (cols, multiprocessors) = (out.cols as usize, call.device().multiprocessors);
+        let cols = out.cols as usize;
         let kernel =
             Decode { projection, dtype, format, bias: bias_type, tile_rows, lines: TensorMap::BOX_ROWS };
         let kernel = kernel.fitted(load.experts, cols, multiprocessors);
         let map = weights.map(config.count, kernel.lines)?;
+        // Loads that are in flight together also land together. Four-bit consumers take as long as the stream, so they need
+        // their stages in order, above all in a single wave.
+        let in_flight = if load.experts * kernel.column_tiles(cols) <= multiprocessors { 2 } else { 4 };
         let params = DecodeParams {
             maps: [gate_proj.map_or(Ok(map), |gate_proj| gate_proj.map(config.count, kernel.lines))?, map],
             scales: [gate_proj.unwrap_or(weights).scales, weights.scales],
@@ -233,6 +240,7 @@ impl Projector<'_> {
             lines: weights.lines(),
             second_top: gate_proj.map_or(0, |gate_proj| gate_proj.lines()),
             is_ragged: (!weights.matrix.is_aligned(256)).into(),
+            in_flight,
             ..DecodeParams::zeroed()
         };
         let most_tiles = config.count.min(out.rows as usize) * kernel.column_tiles(cols);

@@ -19,6 +19,9 @@ pub(super) const MOST_TILE_ROWS: usize = 64;
 /// The most shared memory that a block takes. It leaves an SM what the blocks of the combine need to wait there.
 const ROOM: usize = 225 << 10;
 
+/// The blocks of the combine, where a thread has eight columns of a token.
+pub(super) const COMBINE_THREADS: usize = 128;
+
 const HEADERS: &[File] = &[
     gates::HEADER,
     embed!("moe" / "decode/epilogue.cuh"),
@@ -45,7 +48,8 @@ pub(super) struct DecodeParams {
     pub lines: u32,
     pub second_top: u32,
     pub is_ragged: u32,
-    pub unused: [u32; 9],
+    pub in_flight: u32,
+    pub unused: [u32; 8],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -69,6 +73,7 @@ mirror!(DecodeParams {
     lines,
     second_top,
     is_ragged,
+    in_flight,
     unused
 });
 mirror!(CombineParams { router, rows, out, bias });
@@ -122,13 +127,18 @@ impl Decode {
     /// Four-bit weights take longer to expand than to load, so an idle SM is lost time. They get the width of tiles that
     /// shares `experts` best among the `multiprocessors`.
     pub fn fitted(self, experts: usize, cols: usize, multiprocessors: usize) -> Self {
-        /// What a tile costs beside its lines, as so many more of them.
-        const OVERHEAD: usize = 32;
+        // A tile's gather and its epilogue cost about as much as this many more lines.
+        let overhead = self.tile_rows / 2;
         let cost = |kernel: Self| {
-            (experts * kernel.column_tiles(cols)).div_ceil(multiprocessors) * (kernel.lines + OVERHEAD)
+            (experts * kernel.column_tiles(cols)).div_ceil(multiprocessors) * (kernel.lines + overhead)
         };
         let wide = Self { lines: 96, ..self };
-        if self.format.codes == DType::E2M1 && cost(wide) < cost(self) { wide } else { self }
+        // The highest tiles have no registers for more warps.
+        if self.format.codes == DType::E2M1 && self.tile_rows < MOST_TILE_ROWS && cost(wide) < cost(self) {
+            wide
+        } else {
+            self
+        }
     }
 
     fn casts(&self) -> bool {
@@ -192,13 +202,13 @@ impl Kernel for Decode {
         )
     }
 
-    /// SwiGLU in halves, on BF16 or on FP8 with F32 scales for blocks.
+    /// SwiGLU in halves, on BF16 or on FP8 with F32 scales, where batches need not be invariant.
     fn is_default(&self) -> bool {
-        let Format { codes, scales, transposed, method } = self.format;
+        let Format { codes, scales, transposed, .. } = self.format;
         matches!(self.projection, Projection::Down | Projection::Halves(Some(Activation::Silu)))
             && matches!((codes, scales), (DType::BF16, None) | (DType::E4M3, Some(DType::F32)))
             && (self.dtype, self.bias, transposed) == (DType::BF16, None, false)
-            && method != Method::CastByLines
+            && !self.casts()
     }
 
     fn block(&self) -> Block {
@@ -213,10 +223,6 @@ impl Kernel for Decode {
 pub(super) struct DecodeCombine {
     pub dtype: DType,
     pub bias: Option<DType>,
-}
-
-impl DecodeCombine {
-    pub const THREADS: usize = 128;
 }
 
 impl Kernel for DecodeCombine {
@@ -236,7 +242,7 @@ impl Kernel for DecodeCombine {
     }
 
     fn block(&self) -> Block {
-        Block::of(Self::THREADS as u32)
+        Block::of(COMBINE_THREADS as u32)
     }
 }
 
@@ -249,6 +255,7 @@ pub(crate) fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
     let scaled = |codes, scales, method| Format { codes, scales: Some(scales), transposed: false, method };
     let direct = |codes, transposed| Format { codes, scales: None, transposed, method: Method::Direct };
     let formats = [
+        scaled(E2M1, E4M3, Method::Expand),
         scaled(E2M1, E4M3, Method::Permute),
         scaled(E2M1, E8M0, Method::Expand),
         scaled(E2M1, E8M0, Method::Permute),
@@ -265,18 +272,26 @@ pub(crate) fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
         (Projection::Down, None),
     ];
     let mut decode = Vec::new();
-    for (format, (projection, bias)) in
-        formats.into_iter().flat_map(|format| projections.map(|p| (format, p)))
-    {
+    for (turn, format) in formats.into_iter().enumerate() {
         let dtype = if format.codes == F16 { F16 } else { BF16 };
-        decode.extend([64, 48, 32, 16].map(|tile_rows| Decode {
-            projection,
-            dtype,
-            format,
-            bias,
-            tile_rows,
-            lines: if format.codes == E2M1 && tile_rows != 32 { 96 } else { 64 },
-        }));
+        let heights = if format.method == Method::Permute { &[16][..] } else { &[64, 48, 32, 16] };
+        for (index, &tile_rows) in heights.iter().enumerate() {
+            let lines = if format.codes == E2M1 && tile_rows % 32 != 0 { 96 } else { 64 };
+            // Hardly two variants have the same shared memory, so pairs of values would leave none out.
+            let own = if coverage == Coverage::Pairs {
+                &projections[(turn + index) % 4..][..1]
+            } else {
+                &projections
+            };
+            decode.extend(own.iter().map(|&(projection, bias)| Decode {
+                projection,
+                dtype,
+                format,
+                bias,
+                tile_rows,
+                lines,
+            }));
+        }
     }
     let combine = variants!(DecodeCombine { dtype: &[F16, BF16], bias: &[Some(F32), Some(BF16), None] });
     [coverage.select(decode), coverage.select(combine)].concat()

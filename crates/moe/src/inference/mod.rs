@@ -47,6 +47,7 @@ pub struct Inference<'a> {
     capacity: usize,
     workspace_len: usize,
     batch_invariant: bool,
+    sm_budget: usize,
 }
 
 /// The arguments of a call, once their shapes are checked.
@@ -66,12 +67,25 @@ impl<'a> Inference<'a> {
         let config = experts.config(count)?;
         let workspace_len =
             prefill::workspace_len(&config, capacity, top_k)?.max(decode::workspace_len(&config, pairs));
-        Ok(Self { experts, config, top_k, capacity, workspace_len, batch_invariant: false })
+        Ok(Self {
+            experts,
+            config,
+            top_k,
+            capacity,
+            workspace_len,
+            batch_invariant: false,
+            sm_budget: usize::MAX,
+        })
     }
 
     /// Gives a token's output the same bits alone and in any batch, on one kind of GPU.
     pub fn batch_invariant(self, on: bool) -> Self {
         Self { batch_invariant: on, ..self }
+    }
+
+    /// Keeps the two products to `sms` multiprocessors, as [`Layer::sm_budget`](crate::Layer::sm_budget) does.
+    pub fn sm_budget(self, sms: usize) -> Self {
+        Self { sm_budget: sms, ..self }
     }
 
     /// The bytes of a workspace that serves every batch up to the capacity. It may hold anything, and carries nothing

@@ -35,5 +35,5 @@ pub(super) fn run<I: ExpertId>(
     let mut routing = routing.expecting_rows(size_class(tokens) * top_k);
     routing.update_from(stream, ids, gates)?;
     let layer = Layer::with_experts(&routing, inference.experts)?.for_inference(inference.batch_invariant);
-    layer.forward(stream, x, y, nothing_saved, of_layer)
+    layer.sm_budget(inference.sm_budget).forward(stream, x, y, nothing_saved, of_layer)
 }

@@ -148,10 +148,16 @@ fn every_form() -> Vec<Checkpoint> {
     let mut deepseek = Checkpoint::qwen3(Some((Fp8Block, F32)));
     deepseek.config["model_type"] = json!("deepseek_v3");
     deepseek.add_random("mlp.gate.e_score_correction_bias", &[COUNT]);
+    let mut compressed = Checkpoint::qwen3(Some((Fp8Block, BF16)));
+    let groups = json!({"group_0": {"weights": {"block_structure": [128, 128]}}});
+    compressed.config["quantization_config"] =
+        json!({"quant_method": "compressed-tensors", "config_groups": groups});
+    compressed.tensors =
+        compressed.tensors.into_iter().map(|(name, tensor)| (name.replace("_inv", ""), tensor)).collect();
     vec![
         deepseek,
+        compressed,
         Checkpoint::qwen3(None),
-        Checkpoint::qwen3(Some((Fp8Block, BF16))),
         Checkpoint::qwen3(Some((Fp8Row, BF16))),
         Checkpoint::qwen3(Some((Nvfp4, E4M3))),
         Checkpoint::apart("mixtral", "block_sparse_moe", ["w1", "w3", "w2"], Some((Fp8Tensor, F32))),
@@ -214,6 +220,12 @@ fn what_is_missing_or_unknown_is_named() {
         &|_| (),
         "[64,64]",
     );
+    complaint(
+        &|c| c.config["quantization_config"] = Value::Null,
+        &|_| (),
+        "weight_scale_inv has no scale for each",
+    );
+    complaint(&|c| c.config["hidden_act"] = json!("gelu"), &|_| (), "\"gelu\"");
     complaint(&|c| c.config["model_type"] = json!("llama"), &|_| (), "\"llama\"");
 
     let shard = "model-00001-of-00002.safetensors";

@@ -153,9 +153,9 @@ fn the_most_experts_and_pairs_that_decode_takes() {
     let model = Model::new(&stream, ExpertsConfig::new(512, 64, 32, BF16), 8, Storage::Plain);
     let (inference, mut batch) = (model.inference(128), model.batch(128, 0));
     assert_eq!(inference.plan(&stream, 128).unwrap().is_decode(), has_decode(&stream));
-    for same in [None, Some(511), Some(-1)] {
+    for (same, sms) in [(None, usize::MAX), (None, 3), (Some(511), usize::MAX), (Some(-1), usize::MAX)] {
         batch.ids.iter_mut().for_each(|id| *id = same.unwrap_or(*id));
-        let y = batch.serve(&stream, &inference, Placement::Dense);
+        let y = batch.serve(&stream, &inference.sm_budget(sms), Placement::Dense);
         rows_within(&y, &model.exact(&batch), model.bound()).unwrap();
     }
 }
