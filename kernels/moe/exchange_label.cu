@@ -9,6 +9,7 @@ struct Params {
   const u32* counts;
   Matrix labels;  // F32 gates, then as many ids
   u32 experts_per_rank, capacity;
+  u32 follows_tokens, unused;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -26,11 +27,18 @@ DEVICE void label(const Params& p, u32 pair, u32 choice) {
   if (row != NONE) id < p.experts_per_rank ? write(p, row, choice, gate, id) : write(p, row, choice, 0, NONE);
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void exchange_label(const __grid_constant__ Params p) {
-  await_earlier_kernels();
+DEVICE void label_or_blank(const Params& p) {
   const u64 worker = u64(blockIdx.x) * THREADS + threadIdx.x, index = worker / p.rows.top_k;
   const u32 choice = worker - index * p.rows.top_k, row = index - p.router.pairs();
   if (index < p.router.pairs()) return label(p, index, choice);
-  if (p.capacity && row < p.labels.rows && row % p.capacity >= p.counts[row / p.capacity])
-    write(p, row, choice, 0, NONE);
+  const bool is_spare = p.capacity && row < p.labels.rows && row % p.capacity >= p.counts[row / p.capacity];
+  if (is_spare) write(p, row, choice, 0, NONE);
+}
+
+// The kernel that packs the tokens releases this one only when it has waited itself, and writes other bytes. So this one
+// runs beside its last blocks, and waits at the end for the sake of the next.
+extern "C" __global__ __launch_bounds__(THREADS) void exchange_label(const __grid_constant__ Params p) {
+  if (!p.follows_tokens) await_earlier_kernels();
+  label_or_blank(p);
+  if (p.follows_tokens && blockIdx.x == 0) await_earlier_kernels();
 }

@@ -34,6 +34,8 @@ pub(super) struct LabelParams {
     pub labels: Matrix,
     pub experts_per_rank: u32,
     pub capacity: u32,
+    pub follows_tokens: u32,
+    pub unused: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -50,7 +52,7 @@ pub(super) struct UnpackParams {
 }
 
 mirror!(PlanParams { ids, counts, rows, id_bytes, tokens, top_k, experts_per_rank, capacity, unused });
-mirror!(LabelParams { router, rows, counts, labels, experts_per_rank, capacity });
+mirror!(LabelParams { router, rows, counts, labels, experts_per_rank, capacity, follows_tokens, unused });
 mirror!(UnpackParams { codes, scales, labels, tokens, gates, ids, team, unused });
 
 #[derive(Clone, Copy, PartialEq, Eq)]

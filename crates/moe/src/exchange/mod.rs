@@ -166,10 +166,13 @@ impl Exchange {
             labels,
             experts_per_rank: (self.experts / self.ranks) as u32,
             capacity: self.capacity.unwrap_or(0) as u32,
+            follows_tokens: (tokens.rows > 0 && tokens.cols > 0).into(),
+            unused: 0,
         };
         let (label, workers) =
             (call.load(Label)?, (ids.len() + self.capacity.map_or(0, |_| count)) * self.top_k);
         // SAFETY: the plan has a row for each choice of these tokens, and the kernels check each against the packets.
+        // Where the labels do not wait, the launch before them has waited for all that they read.
         unsafe {
             match self.fp8 {
                 true => codes::scatter_rows(&call, tokens, rows, values, scales)?,
