@@ -111,6 +111,15 @@ def narrow(results: dict[str, Rows]) -> Table:
         yield f"`{plain}`", *(f"{results[plain][OURS]['us'] / row['us']:.2f}" if row else "" for row in ours)
 
 
+def pytorch(measured: dict[str, Rows]) -> Table:
+    yield "Workload", "µs", "MiB", "Fastest peer", "Its µs", "Its MiB", "Over it", "Target"
+    for name in TARGETS:
+        if name.startswith(("experts_", "model_step")) and OURS in (rows := measured[name]):
+            rival = fastest_rival(rows)
+            ours, theirs = ((round(row["us"]), row["extra_mib"]) for row in (rows[OURS], rows[rival or OURS]))
+            yield f"`{name}`", *ours, rival, *theirs, over(rows, rival), target(name, rows)
+
+
 def markdown(table: Table) -> str:
     head, *body = ([*map(str, row)] for row in table)
     rules = [
@@ -144,6 +153,7 @@ def main() -> None:
     page = re.sub(r"(<!-- narrow -->\n)(\|.*\n)*", rf"\g<1>{markdown(narrow(measured))}", page)
     page = re.sub(r"(<!-- awkward -->\n)(\|.*\n)*", rf"\g<1>{markdown(awkward(measured))}", page)
     page = re.sub(r"(<!-- serving -->\n)(\|.*\n)*", rf"\g<1>{markdown(serving(measured))}", page)
+    page = re.sub(r"(<!-- pytorch -->\n)(\|.*\n)*", rf"\g<1>{markdown(pytorch(measured))}", page)
     for table in (memory, gemm, layer):
         page = re.sub(rf"(<!-- {table.__name__} -->\n)(\|.*\n)*", rf"\g<1>{markdown(table(results))}", page)
     (DOCS / "benchmarks.md").write_text(page)
