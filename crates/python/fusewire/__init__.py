@@ -6,11 +6,11 @@ transformers is installed, importing this package adds `experts_implementation="
 
 from fusewire import nn
 from fusewire._activation import Activation, Clamp
-from fusewire._casts import Quantized, dequantize, quantize, transpose
+from fusewire._casts import Quantized, Scaling, dequantize, quantize, transpose
 from fusewire._experts import experts
 from fusewire._hadamard import fwht, inverse_rht, rht
 from fusewire._linear import grouped_linear
-from fusewire._operands import StoredWeights
+from fusewire._operands import Precision, StoredWeights
 from fusewire._padding import pad_groups, unpad_groups
 from fusewire._router import route
 from fusewire._routing import Routing, combine, dispatch, sort_choices
@@ -25,8 +25,10 @@ except ImportError as error:
 __all__ = [
     "Activation",
     "Clamp",
+    "Precision",
     "Quantized",
     "Routing",
+    "Scaling",
     "StoredWeights",
     "combine",
     "dequantize",

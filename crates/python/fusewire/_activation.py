@@ -9,13 +9,13 @@ Gate = Literal["halves", "interleaved", "none"]
 class Clamp(NamedTuple):
     """Makes SwiGLU `g * sigmoid(alpha * g) * (up.clamp(-limit, limit) + offset)`, where `g = gate.clamp(max=limit)`.
 
-    gpt-oss has `Clamp(7.0, alpha=1.702, offset=1.0)`. With `after_activation`, the limit applies to
-    `gate * sigmoid(alpha * gate)` in place of `gate`.
+    gpt-oss has `Clamp(7.0, alpha=1.702, offset=1.0)`, and DeepSeek-V4 an `alpha` of 1 and an `offset` of 0. With
+    `after_activation`, the limit applies to `gate * sigmoid(alpha * gate)` in place of `gate`.
     """
 
     limit: float
-    alpha: float = 1.0
-    offset: float = 0.0
+    alpha: float
+    offset: float
     after_activation: bool = False
 
 

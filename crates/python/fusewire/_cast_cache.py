@@ -22,7 +22,7 @@ class _Entry(NamedTuple):
 
 # By storage, since autograd and checkpointing hand a parameter back detached. A cast goes when its storage does.
 _entries: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, _Entry]] = weakref.WeakKeyDictionary()
-# The parameters whose shards lie in these.
+# What stands in for a parameter: see `for_one_call`.
 _owners: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[Tensor]] = weakref.WeakKeyDictionary()
 
 
@@ -43,9 +43,18 @@ def cached(weight: Tensor, recipe: str, cast: Callable[[], Quantized]) -> Quanti
     return entry.cast
 
 
-def follow(shard: Tensor, parameter: Tensor) -> None:
-    """Has the casts of a `DTensor` parameter's local `shard` kept as if it were the parameter."""
-    _owners[shard.untyped_storage()] = weakref.ref(parameter)
+def for_one_call(weight: Tensor) -> Tensor:
+    """A view whose cast serves one call and its backward pass. It is for sharded parameters, which change unseen."""
+    view = weight.view_as(weight)
+    _owners[view.untyped_storage()] = weakref.ref(view)
+    _entries.pop(view.untyped_storage(), None)
+    return view
+
+
+def weight_of(module: torch.nn.Module, weight: Tensor) -> Tensor:
+    """A parameter that is about to be cast. FSDP2 refills one without raising its version."""
+    is_sharded = "_is_fsdp_managed_module" in module.__dict__ and not torch.compiler.is_compiling()
+    return for_one_call(weight) if is_sharded else weight
 
 
 def _key(weight: Tensor, recipe: str) -> Hashable:

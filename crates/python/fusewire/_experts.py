@@ -1,14 +1,15 @@
 """The expert layer as its callers see it."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusewire import _layer
-from fusewire._activation import SWIGLU, Activation
+from fusewire._activation import SWIGLU, Activation, Clamp
 from fusewire._linear import grouped_linear
-from fusewire._operands import Precision, StoredWeights, Weights, autocast_dtype, is_transposed_view
+from fusewire._operands import Precision, StoredWeights, Weights, autocast, is_transposed_view
 from fusewire._routing import combine, dispatch, sort_choices
 
 
@@ -24,6 +25,7 @@ def experts(
     activation: Activation | Callable[[Tensor], Tensor] = SWIGLU,
     transposed: bool = False,
     precision: Precision = None,
+    sm_budget: int | None = None,
 ) -> Tensor:
     """Gives each token the sum of `gate * down(activation(up(x)))` over the experts that it has chosen.
 
@@ -31,31 +33,43 @@ def experts(
     leaves its choice out. `up` is `[experts, 2 * inner, hidden]`, or has `inner` features if the activation has no
     gate, and `down` is `[experts, hidden, inner]`. If they are `transposed`, each matrix is `[in, out]`.
 
-    An `Activation` is fused into the products. Any other function of rows runs between them. Where no gradient can be
-    asked for, nothing is saved and small batches take the decode kernels.
+    An `Activation` is fused into the products. Any other function of rows runs between them; it also gets a row of
+    zeros for each choice that was left out, on which its gradient must be finite.
+
+    Where no gradient can be
+    asked for, nothing is saved and small batches take the decode kernels. An `sm_budget` keeps the products to
+    that many SMs, so that they can run beside communication.
     """
     if not isinstance(activation, Activation):
-        routing = sort_choices(ids.flatten(0, -2), gates.flatten(0, -2), Weights.of("up", up).values.size(0))
-        rows = dispatch(x.flatten(0, -2), routing)
-        rows = grouped_linear(rows, up, routing.offsets, up_bias, transposed=transposed, precision=precision)
-        rows = activation(rows).to(rows.dtype)
-        rows = grouped_linear(rows, down, routing.offsets, down_bias, transposed=transposed, precision=precision)
+        if not callable(activation):
+            raise TypeError(f"activation is {activation!r}, but must be an Activation or a function of a tensor")
+        _layer.check_tokens(x, ids, gates)
+        routing = sort_choices(_as_rows(ids), _as_rows(gates), Weights.of("up", up).values.size(0))
+        rows = dispatch(_as_rows(x), routing)
+        options: dict[str, Any] = {"transposed": transposed, "precision": precision, "sm_budget": sm_budget}
+        rows = grouped_linear(rows, up, routing.offsets, up_bias, **options)
+        rows = grouped_linear(activation(rows).to(rows.dtype), down, routing.offsets, down_bias, **options)
         return combine(rows, routing).view(x.shape)
 
     (up, *up_scales), (down, *down_scales) = Weights.of("up", up), Weights.of("down", down)
     is_stored = up_scales[0] is not None
-    if (dtype := autocast_dtype(x)) is not None:
-        x = x.to(torch.bfloat16 if is_stored or precision else dtype)
-        if not (is_stored or precision):
-            up, down = up.to(dtype), down.to(dtype)
+    x, (up, down) = autocast(x, [up, down], is_stored or precision is not None)
     if not is_stored and is_transposed_view(up) and is_transposed_view(down):
         up, down, transposed = up.mT, down.mT, not transposed
 
     function, gate, clamp = activation
+    if clamp is not None and not isinstance(clamp, Clamp):
+        raise TypeError(f"clamp is {clamp!r}, but must be a Clamp")
     limits = None if clamp is None else [float(field) for field in clamp]
     tensors = x, ids, gates, up, down, up_bias, down_bias
     arguments = *tensors, *up_scales, *down_scales, function, gate, limits
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-        frozen = not (up.requires_grad or down.requires_grad)
-        return _layer.forward(frozen, *arguments, transposed, precision)[0]
-    return _layer.inference(*arguments, transposed, precision)
+    is_trained = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    # Under `vmap`, a tensor does not show that it needs a gradient.
+    if not is_trained and sm_budget is None and not torch._C._are_functorch_transforms_active():
+        return _layer.inference(*arguments, transposed, precision, None)
+    frozen = not (torch.is_grad_enabled() and (up.requires_grad or down.requires_grad))
+    return _layer.forward(frozen, *arguments, transposed, precision, sm_budget)[0]
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return torch.atleast_2d(tensor).flatten(0, -2)

@@ -39,6 +39,8 @@ def inverse_rht(
 @operation("fwht(Tensor x, int size, float scale, Tensor? signs, bool inverse) -> Tensor")
 def _fwht(x: Tensor, size: int, scale: float, signs: Tensor | None, inverse: bool) -> Tensor:
     check_positive("size", size)
+    if scale == 0:
+        raise ValueError("scale is 0, which leaves the transform no inverse")
     if signs is not None:
         check_shape("signs", signs, x.size(-1))
     out = x.new_empty(x.shape)
@@ -64,6 +66,8 @@ def _rht(x: Tensor, columnwise: bool, signs: int, inverse_length: int | None) ->
     if inverse_length is None:
         lines, length = x.shape[::-1] if columnwise else x.shape
         out = x.new_empty(lines, (length + 15) // 16 * 16)
+    elif inverse_length < 0:
+        raise ValueError(f"length is {inverse_length}, but cannot be negative")
     else:
         out = x.new_empty((inverse_length, x.shape[0]) if columnwise else (x.shape[0], inverse_length))
     if has_data(x):

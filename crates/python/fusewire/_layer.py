@@ -7,16 +7,35 @@ import torch
 from torch import Tensor
 
 from fusewire import _native
-from fusewire._library import Context, are_symbolic, has_data, inference_operation, operation, unknown_size
+from fusewire._library import (
+    Context,
+    are_symbolic,
+    as_budget,
+    check_shape,
+    has_data,
+    inference_operation,
+    operation,
+    unknown_size,
+)
 from fusewire._operands import Precision, Weights, new_seed
 
 _ARGUMENTS = (
     "Tensor x, Tensor ids, Tensor gates, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, "
     "Tensor? up_scales, Tensor? up_tensor_scales, Tensor? down_scales, Tensor? down_tensor_scales, "
-    "str function, str gate, float[]? clamp, bool transposed, str? precision"
+    "str function, str gate, float[]? clamp, bool transposed, str? precision, int? sm_budget"
 )
-# How many of them can have gradients, and how many are tensors.
-_DIFFERENTIABLE, _TENSORS = 7, 11
+# Those that can have gradients. They come before the other tensors, and the tensors before the options.
+_DIFFERENTIABLE = "x", "ids", "gates", "up", "down", "up_bias", "down_bias"
+_TENSORS = _ARGUMENTS.count("Tensor")
+
+
+def check_tokens(x: Tensor, ids: Tensor, gates: Tensor) -> None:
+    """The crates see only rows, and would take `[batch, sequence]` for `[sequence, batch]`."""
+    shape = ids.shape
+    if gates.shape != shape:
+        raise ValueError(f"gates has the shape {list(gates.shape)}, but ids has {list(shape)}")
+    if not shape or x.shape[:-1] != shape[:-1]:
+        raise ValueError(f"x has the shape {list(x.shape)}, but must have the tokens of ids, which has {list(shape)}")
 
 
 class _Call(NamedTuple):
@@ -38,6 +57,7 @@ class _Call(NamedTuple):
     clamp: list[float] | None
     transposed: bool
     precision: Precision
+    sm_budget: int | None
 
     def weights(self) -> tuple[Weights, Weights]:
         up = Weights(self.up, self.up_scales, self.up_tensor_scales)
@@ -49,7 +69,14 @@ class _Call(NamedTuple):
         count, hidden, inner = down.features("down", self.transposed)
         if up.features("up", self.transposed)[0] != count:
             raise ValueError(f"up has {self.up.shape[0]} experts, but down has {count}")
-        up.check_precision("up", self.x, self.precision)
+        check_tokens(self.x, self.ids, self.gates)
+        up.check("up", self.x, self.precision)
+        down.check("down", self.x, self.precision)
+        if (up.scales is None, up.is_stored_fp8()) != (down.scales is None, down.is_stored_fp8()):
+            raise TypeError(f"down is {self.down.dtype}, but up is {self.up.dtype}: they have one format")
+        for name, bias in (("up_bias", self.up_bias), ("down_bias", self.down_bias)):
+            if bias is not None:
+                check_shape(name, bias, count, "features")
         return count, hidden, inner
 
     def for_native(self) -> tuple[tuple[Tensor, Tensor, Tensor], "_native.Experts"]:
@@ -57,6 +84,9 @@ class _Call(NamedTuple):
         operands = up.operand(self.precision), down.operand(self.precision)
         experts = self.up.shape[0], operands, (self.up_bias, self.down_bias), self.activation(), self.transposed
         return (self.x, self.ids, self.gates), experts
+
+    def training(self, frozen: bool) -> "_native.Training":
+        return frozen, as_budget(self.sm_budget)
 
     def activation(self) -> "_native.Activation":
         return self.function, self.gate, self.clamp
@@ -92,7 +122,7 @@ def forward(frozen: bool, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     routing, saved = (call.x.new_empty(length, dtype=torch.uint8) for length in call.saved_lens(frozen))
     outputs = call.x.new_empty(call.x.shape), routing, saved
     if has_data(call.x):
-        _native.experts_forward(*call.for_native(), frozen, *outputs)
+        _native.experts_forward(*call.for_native(), call.training(frozen), *outputs)
     return outputs
 
 
@@ -103,24 +133,25 @@ def forward(frozen: bool, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _backward(
     dy: Tensor, routing: Tensor, saved: Tensor, seed: Tensor | None, wanted: list[bool], frozen: bool, *arguments: Any
 ) -> list[Tensor]:
-    """The gradients that are `wanted` of the first seven arguments of the call."""
-    call = _Call(*arguments)
+    """The gradients that are `wanted` of the `_DIFFERENTIABLE` arguments."""
+    call, is_wanted = _Call(*arguments), dict(zip(_DIFFERENTIABLE, wanted, strict=True))
 
-    def allocate(index: int) -> Tensor | None:
-        return arguments[index].new_empty(arguments[index].shape) if wanted[index] else None
+    def allocate(name: str) -> Tensor | None:
+        like = getattr(call, name)
+        return like.new_empty(like.shape) if is_wanted[name] else None
 
     # The largest gradient comes last, when the workspace has been freed.
-    defers_up = wanted[3] and dy.is_cuda and call.precision is None
-    dx, dgates, ddown, dup_bias, ddown_bias = map(allocate, (0, 2, 4, 5, 6))
+    defers_up = is_wanted["up"] and dy.is_cuda and call.precision is None
+    dx, dgates, ddown, dup_bias, ddown_bias = map(allocate, ("x", "gates", "down", "up_bias", "down_bias"))
     width = call.weights()[0].features("up", call.transposed)[1]
-    dup, dproduct = (None, dy.new_empty(call.ids.numel(), width)) if defers_up else (allocate(3), None)
+    dup, dproduct = (None, dy.new_empty(call.ids.numel(), width)) if defers_up else (allocate("up"), None)
     if has_data(dy):
         outputs = dx, dgates, dup, ddown, dup_bias, ddown_bias, dproduct
-        _native.experts_backward(*call.for_native(), frozen, dy, (routing, saved), seed, outputs)
+        _native.experts_backward(*call.for_native(), call.training(frozen), dy, (routing, saved), seed, outputs)
     if dproduct is not None:
         dup = call.up.new_empty(call.up.shape)
         if has_data(dy):
-            _native.experts_up_wgrad(*call.for_native(), dproduct, routing, dup)
+            _native.experts_up_wgrad(*call.for_native(), call.training(frozen), dproduct, routing, dup)
     return [gradient for gradient in (dx, dgates, dup, ddown, dup_bias, ddown_bias) if gradient is not None]
 
 
@@ -136,7 +167,7 @@ def _differentiate(ctx: Context, dy: Tensor | None, *_: None) -> tuple[Tensor | 
     if dy is None:
         return (None,) * len(ctx.needs_input_grad)
     routing, saved, *tensors = ctx.saved_tensors
-    call, wanted = _Call._make([*tensors, *ctx.options]), list(ctx.needs_input_grad[1:][:_DIFFERENTIABLE])
+    call, wanted = _Call._make([*tensors, *ctx.options]), list(ctx.needs_input_grad[1:][: len(_DIFFERENTIABLE)])
     found = iter(_backward(dy, routing, saved, new_seed(dy, call.precision), wanted, ctx.frozen, *call))
     return None, *(next(found) if is_wanted else None for is_wanted in wanted), *[None] * (len(call) - len(wanted))
 

@@ -4,12 +4,14 @@ One function is both the implementation and the shape function. It checks its ar
 then calls the native module if the tensors have data.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
 
 Operation = Callable[..., Any]
 # What autograd passes from `setup_context` to `backward`.
@@ -21,7 +23,9 @@ def operation(schema: str) -> Callable[[Operation], torch.library.CustomOpDef]:
     name, signature = _split(schema)
 
     def define(function: Operation) -> torch.library.CustomOpDef:
-        defined = torch.library.custom_op(f"fusewire::{name}", function, mutates_args=(), schema=signature)
+        defined = torch.library.custom_op(
+            f"fusewire::{name}", _refusing_tangents(function), mutates_args=(), schema=signature
+        )
         defined.register_fake(_shape_function(name, function))
         return defined
 
@@ -34,11 +38,22 @@ def inference_operation(schema: str) -> Callable[[Operation], Operation]:
 
     def define(function: Operation) -> Operation:
         torch.library.define(f"fusewire::{name}", signature)
-        torch.library.impl(f"fusewire::{name}", "default", function)
+        torch.library.impl(f"fusewire::{name}", "default", _refusing_tangents(function))
         torch.library.register_fake(f"fusewire::{name}", _shape_function(name, function))
         return getattr(torch.ops.fusewire, name).default
 
     return define
+
+
+def _refusing_tangents(function: Operation) -> Operation:
+    """PyTorch would give the outputs tangents of zero."""
+
+    def checked(*arguments: object) -> object:
+        if forward_ad._current_level >= 0:
+            raise NotImplementedError("Fusewire's operations have no forward-mode derivatives")
+        return function(*arguments)
+
+    return checked
 
 
 def _split(schema: str) -> tuple[str, str]:
@@ -90,8 +105,18 @@ def check_positive(name: str, value: int) -> None:
         raise ValueError(f"{name} is {value}, but must be at least 1")
 
 
+def as_budget(sm_budget: int | None) -> int:
+    if sm_budget is None:
+        return sys.maxsize
+    if sm_budget < 2:
+        raise ValueError(f"sm_budget is {sm_budget}, but must be at least 2")
+    return sm_budget
+
+
 def as_offsets(offsets: Tensor) -> Tensor:
     """`cumsum` gives int64."""
+    if not isinstance(offsets, Tensor):
+        raise TypeError(f"offsets is a {type(offsets).__name__}, but must be a Tensor")
     return offsets.int() if offsets.dtype == torch.int64 else offsets
 
 

@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from fusewire import _native
-from fusewire._library import Context, as_offsets, check_shape, has_data, operation
+from fusewire._library import Context, as_budget, as_offsets, check_shape, has_data, operation
 from fusewire._operands import (
     Precision,
     StoredWeights,
     Weights,
-    autocast_dtype,
+    autocast,
     is_transposed_view,
     new_seed,
     token_operand,
@@ -18,7 +18,7 @@ from fusewire._operands import (
 
 _ARGUMENTS = (
     "Tensor x, Tensor weight, Tensor? bias, Tensor offsets, Tensor? scales, Tensor? tensor_scales, bool transposed, "
-    "str? precision"
+    "str? precision, int? sm_budget"
 )
 
 
@@ -30,18 +30,19 @@ def grouped_linear(
     *,
     transposed: bool = False,
     precision: Precision = None,
+    sm_budget: int | None = None,
 ) -> Tensor:
     """`linear(x[offsets[g] : offsets[g + 1]], weight[g], bias[g])` for every group `g`, in one launch.
 
     `weight` is `[groups, out, in]`, or `[groups, in, out]` if it is `transposed`. With a `precision`, the inputs of the
-    product and of both its gradients are cast to that. Rows after the last group give zeros.
+    product and of both its gradients are cast to that. Rows after the last group give zeros. The products use at
+    most `sm_budget` SMs.
     """
     weight, scales, tensor_scales = Weights.of("weight", weight)
-    if (dtype := autocast_dtype(x)) is not None:
-        x, weight = x.to(dtype), weight.to(dtype) if scales is None and precision is None else weight
+    x, (weight,) = autocast(x, [weight], scales is not None or precision is not None)
     if scales is None and is_transposed_view(weight):
         weight, transposed = weight.mT, not transposed
-    return _forward(x, weight, bias, as_offsets(offsets), scales, tensor_scales, transposed, precision)
+    return _forward(x, weight, bias, as_offsets(offsets), scales, tensor_scales, transposed, precision, sm_budget)
 
 
 @operation(f"grouped_linear({_ARGUMENTS}) -> Tensor")
@@ -54,6 +55,7 @@ def _forward(
     tensor_scales: Tensor | None,
     transposed: bool,
     precision: Precision,
+    sm_budget: int | None,
 ) -> Tensor:
     weights = Weights(weight, scales, tensor_scales)
     groups, out_features, in_features = weights.features("weight", transposed)
@@ -61,19 +63,21 @@ def _forward(
     check_shape("offsets", offsets, groups + 1)
     if bias is not None:
         check_shape("bias", bias, groups, out_features)
-    weights.check_precision("weight", x, precision)
+    weights.check("weight", x, precision)
     y = x.new_empty(x.shape[0], out_features)
     if has_data(x):
         of_tokens = "fp8" if weights.is_stored_fp8() else precision
         tokens = token_operand(x, offsets, of_tokens, rowwise=True, columnwise=False)
-        _native.grouped_gemm(tokens, weights.operand(precision), offsets, bias, transposed, False, y)
+        _native.grouped_gemm(
+            tokens, weights.operand(precision), offsets, bias, (transposed, False, as_budget(sm_budget)), y
+        )
     return y
 
 
 @operation(f"grouped_linear_backward(Tensor dy, Tensor? seed, bool[] wanted, {_ARGUMENTS}) -> Tensor[]")
 def _backward(dy: Tensor, seed: Tensor | None, wanted: list[bool], *arguments: Any) -> list[Tensor]:
     """The gradients that are `wanted` of `x`, `weight` and `bias`."""
-    x, weight, _, offsets, *scales, transposed, precision = arguments
+    x, weight, _, offsets, *scales, transposed, precision, sm_budget = arguments
     dx, dweight, dbias = gradients = [
         like.new_empty(like.shape) if is_wanted else None for like, is_wanted in zip(arguments, wanted, strict=False)
     ]
@@ -81,25 +85,25 @@ def _backward(dy: Tensor, seed: Tensor | None, wanted: list[bool], *arguments: A
         doutputs = token_operand(dy, offsets, precision, rowwise=wanted[0], columnwise=wanted[1], seed=seed)
         if dx is not None:
             weights = Weights(weight, *scales).operand(precision)
-            _native.grouped_gemm(doutputs, weights, offsets, None, transposed, True, dx)
+            _native.grouped_gemm(doutputs, weights, offsets, None, (transposed, True, as_budget(sm_budget)), dx)
         if dweight is not None:
             inputs = token_operand(x, offsets, precision, rowwise=False, columnwise=True)
             first, second = (inputs, doutputs) if transposed else (doutputs, inputs)
-            _native.grouped_wgrad(first, second, offsets, dweight)
+            _native.grouped_wgrad(first, second, offsets, as_budget(sm_budget), dweight)
     if has_data(dy) and dbias is not None:
         _native.grouped_dbias(dy, offsets, dbias)
     return [gradient for gradient in gradients if gradient is not None]
 
 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.transposed, ctx.precision = inputs
+    *tensors, ctx.transposed, ctx.precision, ctx.sm_budget = inputs
     ctx.save_for_backward(*tensors)
 
 
 def _differentiate(ctx: Context, dy: Tensor) -> tuple[Tensor | None, ...]:
     wanted, seed = list(ctx.needs_input_grad[:3]), new_seed(dy, ctx.precision)
-    gradients = iter(_backward(dy, seed, wanted, *ctx.saved_tensors, ctx.transposed, ctx.precision))
-    return *(next(gradients) if is_wanted else None for is_wanted in wanted), *[None] * 5
+    gradients = iter(_backward(dy, seed, wanted, *ctx.saved_tensors, ctx.transposed, ctx.precision, ctx.sm_budget))
+    return *(next(gradients) if is_wanted else None for is_wanted in wanted), *[None] * 6
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

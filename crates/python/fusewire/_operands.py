@@ -12,6 +12,7 @@ from fusewire._hadamard import DEFAULT_SIGNS
 
 Precision = Literal["fp8", "nvfp4"] | None
 
+_WIDE = (torch.bfloat16, torch.float16, torch.float32)
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -65,17 +66,35 @@ class Weights(NamedTuple):
             cols *= 2
         return (groups, cols, rows) if transposed else (groups, rows, cols)
 
-    def check_precision(self, name: str, x: Tensor, precision: Precision) -> None:
-        if precision not in (None, "fp8", "nvfp4"):
-            raise ValueError(f"precision is {precision!r}, but must be None, 'fp8' or 'nvfp4'")
-        if self.scales is not None and precision is not None:
-            raise ValueError(f"precision is {precision!r}, but {name} is quantized already")
-        if self.scales is None and precision is None and x.dtype != self.values.dtype:
-            raise TypeError(
-                f"x is {x.dtype}, but {name} is {self.values.dtype}: they have one type, except under autocast"
-            )
-        if x.dtype == torch.float32 and x.is_cuda:
+    def check(self, name: str, x: Tensor, precision: Precision) -> None:
+        """Refuses what does not go with `x` and `precision`. The CPU's references would take more than the kernels."""
+        dtype = self.values.dtype
+        if self.scales is not None:
+            if precision is not None:
+                raise ValueError(f"precision is {precision!r}, but {name} is quantized already")
+            self._check_scales(name, self.scales)
+        elif dtype not in _WIDE:
+            raise TypeError(f"{name} is {dtype}, but codes must come with their scales, as StoredWeights")
+        if self.scales is not None or precision is not None:
+            check_precision(precision)
+            if x.dtype != torch.bfloat16:
+                raise TypeError(f"x is {x.dtype}, but must be torch.bfloat16 where {name} is quantized")
+        elif x.dtype != dtype:
+            raise TypeError(f"x is {x.dtype}, but {name} is {dtype}: they have one type, except under autocast")
+        elif dtype == torch.float32 and x.is_cuda:
             raise TypeError("x is torch.float32, but the GPU's products take 16 bits: use torch.bfloat16, or autocast")
+
+    def _check_scales(self, name: str, scales: Tensor) -> None:
+        """The crates see a stack as one matrix, and could take one expert's scales for another's."""
+        count, whole = self.values.shape[0], self.tensor_scales
+        if scales.dim() < 3 or scales.shape[0] != count:
+            raise ValueError(
+                f"scales has the shape {list(scales.shape)}, but {name} needs a matrix for each of {count}"
+            )
+        if whole is not None and tuple(whole.shape) not in ((), (1,), (count,), (count, 1), (count, 2)):
+            raise ValueError(
+                f"tensor_scales has the shape {list(whole.shape)}, but must have [], [{count}] or [{count}, 2]"
+            )
 
     def operand(self, precision: Precision) -> "Operand":
         if precision is None:
@@ -98,6 +117,20 @@ def is_transposed_view(weight: Tensor) -> bool:
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     device = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def autocast(x: Tensor, weights: list[Tensor], is_quantized: bool) -> tuple[Tensor, list[Tensor]]:
+    """The tokens and the weights in the type of their products, if autocast is on."""
+    if (dtype := autocast_dtype(x)) is None:
+        return x, weights
+    if is_quantized:
+        return x.bfloat16(), weights
+    return x.to(dtype), [weight.to(dtype) if weight.dtype in _WIDE else weight for weight in weights]
+
+
+def check_precision(precision: Precision) -> None:
+    if precision not in (None, "fp8", "nvfp4"):
+        raise ValueError(f"precision is {precision!r}, but must be None, 'fp8' or 'nvfp4'")
 
 
 def token_operand(

@@ -33,8 +33,10 @@ def route(
 
 @operation(f"route(Tensor logits, Tensor? bias, {_ROUTER}) -> (Tensor, Tensor)")
 def _route(logits: Tensor, bias: Tensor | None, *router: Any) -> tuple[Tensor, Tensor]:
-    top_k = router[1]
+    _, top_k, *_, group_limit = router
     check_positive("top_k", top_k)
+    if group_limit is not None and (len(group_limit) != 2 or min(group_limit) < 1):
+        raise ValueError(f"group_limit is {group_limit}, but must be two positive numbers")
     if bias is not None:
         check_shape("bias", bias, logits.size(-1))
     gates, ids = (logits.new_empty(*logits.shape[:-1], top_k, dtype=dtype) for dtype in (logits.dtype, torch.int64))

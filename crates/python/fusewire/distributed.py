@@ -9,17 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard, distribute_tensor
 
-from fusewire import _cast_cache, _native, nn
+from fusewire import _agreement, _cast_cache, _native, nn
 from fusewire._exchange import Trip, new_plan
 from fusewire._library import check_positive, check_shape
 from fusewire._operands import autocast_dtype
 
 __all__ = ["ExpertParallel", "exclude_from_data_parallel"]
-
-# What the ranks must agree on in each call: the type of the tokens, and whether gradients will come back.
-_DTYPES = torch.bfloat16, torch.float16, torch.float32
-_CALLS = [(dtype, has_gradients) for dtype in _DTYPES for has_gradients in (False, True)]
-_REFUSED = -1
 
 
 class ExpertParallel(nn.Experts):
@@ -30,8 +25,9 @@ class ExpertParallel(nn.Experts):
 
     By default no token is dropped, and each call reads the counts once. `capacity` is a fixed number of tokens that one
     rank sends to another in each chunk: then only the first call synchronises, and `check_overflow` reports what did
-    not fit. With several `chunks`, one is exchanged while another is multiplied. `send_fp8` sends the tokens as FP8
-    codes, with a scale for every 128. The other options are those of `Experts`.
+    not fit. With several `chunks`, one is exchanged while another is multiplied; an `sm_budget` then leaves the other
+    SMs to NCCL. `send_fp8` sends the tokens as FP8 codes, with a scale for every 128.
+    The other options are those of `Experts`.
     """
 
     def __init__(
@@ -45,22 +41,29 @@ class ExpertParallel(nn.Experts):
         capacity: int | None = None,
         chunks: int = 1,
         send_fp8: bool = False,
+        sm_budget: int | None = None,
         **options: Any,
     ) -> None:
         self.mesh = group if isinstance(group, DeviceMesh) else _mesh_of(group, options.get("device"))
         sizes = {"num_experts": num_experts, "hidden_size": hidden_size, "intermediate_size": intermediate_size}
         sizes |= {"top_k": top_k, "chunks": chunks}
-        _check_agreement(self.mesh, sizes | {"capacity": capacity, "send_fp8": send_fp8, "bias": options.get("bias")})
-        for name, size in (sizes | {"capacity": 1 if capacity is None else capacity}).items():
-            check_positive(name, size)
+        limits = {"capacity": capacity, "sm_budget": sm_budget}
+        _agreement.check_settings(
+            self.mesh, sizes | limits | {"send_fp8": send_fp8, "bias": options.get("bias", False)}
+        )
+        for name, size in (sizes | limits).items():
+            if size is not None:
+                check_positive(name, size)
         if num_experts % self.mesh.size():
             raise ValueError(f"num_experts is {num_experts}, which {self.mesh.size()} ranks cannot share evenly")
+        # It refuses what the kernels cannot take.
+        _native.Exchange((self.mesh.size(), num_experts, top_k, hidden_size), torch.bfloat16, send_fp8, capacity)
 
         super().__init__(num_experts // self.mesh.size(), hidden_size, intermediate_size, **options)
         for name, own in list(self.named_parameters()):
             self.register_parameter(name, torch.nn.Parameter(DTensor.from_local(own.detach(), self.mesh, [Shard(0)])))
         self.num_experts, self.hidden_size, self.top_k = num_experts, hidden_size, top_k
-        self.capacity, self.chunks, self.send_fp8 = capacity, chunks, send_fp8
+        self.capacity, self.chunks, self.send_fp8, self.sm_budget = capacity, chunks, send_fp8, sm_budget
         self._averages_gradients = self._has_agreed = False
         # Not a buffer, which DDP would overwrite with another rank's.
         self._dropped = torch.zeros((), dtype=torch.int64, device=self.mesh.device_type)
@@ -71,7 +74,7 @@ class ExpertParallel(nn.Experts):
         seed = int(torch.randint(1 << 62, (), device="cpu")) + self.mesh.get_local_rank()
         own = [weight.to_local() if isinstance(weight, DTensor) else weight for weight in self._weights()]
         if not own[0].is_meta:
-            nn.initialize(*own, generator=torch.Generator(own[0].device).manual_seed(seed))
+            nn._initialize(*own, generator=torch.Generator(own[0].device).manual_seed(seed))
 
     @torch.compiler.disable
     def forward(self, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
@@ -81,14 +84,15 @@ class ExpertParallel(nn.Experts):
             batch = self._batch(x, ids, gates)
         except (TypeError, ValueError):
             if must_agree:
-                self._share(_REFUSED, self._dropped.new_zeros(self.chunks, self.mesh.size()))
+                _agreement.share_counts(self.mesh, None, self._dropped.new_zeros(self.chunks, self.mesh.size()))
             raise
         xs, id_chunks, gate_chunks = (_chunks(tensor, self.chunks) for tensor in batch)
         trips = self._trips(id_chunks, batch[0].dtype, batch[0].requires_grad, must_agree)
 
         weights = [None if weight is None else self._own(weight) for weight in self._weights()]
         arrivals = list(map(Trip.send, trips, xs, gate_chunks))
-        returns = [trip.send_back(self._run(weights, *arrive())) for trip, arrive in zip(trips, arrivals, strict=True)]
+        multiply = partial(self._run, weights, sm_budget=self.sm_budget)
+        returns = [trip.send_back(multiply(*arrive())) for trip, arrive in zip(trips, arrivals, strict=True)]
         outputs = [arrive()[0] for arrive in returns]
         return (torch.cat(outputs) if self.chunks > 1 else outputs[0]).view(x.shape)
 
@@ -135,8 +139,7 @@ class ExpertParallel(nn.Experts):
         plans = [new_plan(exchange, ids) for ids in chunks]
         counts = torch.stack([plan[:ranks] for plan in plans])
         if must_agree:
-            calls, everyones = self._share(_CALLS.index((dtype, has_gradients)), counts)
-            _check_calls(calls)
+            everyones = _agreement.share_counts(self.mesh, (dtype, has_gradients), counts)
             self._has_agreed = True
         if self.capacity is None:
             sent, received = everyones[rank].tolist(), everyones[:, :, rank].T.tolist()
@@ -145,17 +148,8 @@ class ExpertParallel(nn.Experts):
             sent = received = [[self.capacity] * ranks] * self.chunks
         return list(map(partial(Trip, exchange, self.send_fp8, self.mesh.get_group()), chunks, plans, sent, received))
 
-    def _share(self, call: int, counts: Tensor) -> tuple[list[int], Tensor]:
-        """Every rank's kind of call, and its `[chunks, ranks]` counts. It is the one read from the device."""
-        own = torch.nn.functional.pad(counts.flatten().int(), (1, 0), value=call)
-        everyones = own.new_empty(self.mesh.size() * len(own))
-        dist.all_gather_into_tensor(everyones, own, self.mesh.get_group())
-        everyones = everyones.cpu().view(self.mesh.size(), -1)
-        return everyones[:, 0].tolist(), everyones[:, 1:].unflatten(1, counts.shape)
-
     def _own(self, parameter: Any) -> Tensor:
-        own = parameter.to_local()
-        _cast_cache.follow(own, parameter)
+        own = _cast_cache.for_one_call(parameter.to_local())
         if self._averages_gradients and own.requires_grad:
             own.register_hook(lambda gradient: gradient.div_(self.mesh.size()))
         return own
@@ -196,23 +190,3 @@ def _mesh_of(group: dist.ProcessGroup | None, device: nn.Device) -> DeviceMesh:
 def _chunks(tensor: Tensor, count: int) -> tuple[Tensor, ...]:
     """Exactly `count`, even of no rows. `tensor_split` would do, but its gradient is a whole tensor for each."""
     return tensor.split([(len(tensor) + index) // count for index in range(count)]) if count > 1 else (tensor,)
-
-
-def _check_agreement(mesh: DeviceMesh, settings: dict[str, object]) -> None:
-    everyones: list[Any] = [None] * mesh.size()
-    dist.all_gather_object(everyones, settings, mesh.get_group())
-    for rank, theirs in enumerate(everyones):
-        for name, first in everyones[0].items():
-            if (theirs[name] or None) != (first or None):
-                raise ValueError(f"{name} is {first} on rank 0, but {theirs[name]} on rank {rank}")
-
-
-def _check_calls(calls: list[int]) -> None:
-    if _REFUSED in calls:
-        raise ValueError(f"x, ids or gates do not fit the experts on rank {calls.index(_REFUSED)}, which says why")
-    for rank, call in enumerate(calls):
-        if call != calls[0]:
-            first, other = (
-                f"{dtype} with{'' if has else 'out'} gradients" for dtype, has in (_CALLS[calls[0]], _CALLS[call])
-            )
-            raise ValueError(f"x is {first} on rank 0, but {other} on rank {rank}")

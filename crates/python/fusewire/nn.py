@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from fusewire._activation import SWIGLU, Activation
+from fusewire._cast_cache import weight_of
 from fusewire._experts import experts
 from fusewire._linear import grouped_linear
-from fusewire._operands import Precision
+from fusewire._operands import Precision, check_precision
 
 __all__ = ["Experts", "GroupedLinear"]
 
@@ -35,15 +36,17 @@ class GroupedLinear(torch.nn.Module):
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
         super().__init__()
+        check_precision(precision)
         self.precision = precision
         self.weight, self.bias = _stack(num_groups, in_features, out_features, bias, device, dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        initialize(self.weight, self.bias)
+        _initialize(self.weight, self.bias)
 
     def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
-        return grouped_linear(x, self.weight, offsets, self.bias, precision=self.precision)
+        weight = weight_of(self, self.weight) if self.precision else self.weight
+        return grouped_linear(x, weight, offsets, self.bias, precision=self.precision)
 
     def extra_repr(self) -> str:
         groups, out_features, in_features = self.weight.shape
@@ -69,6 +72,7 @@ class Experts(torch.nn.Module):
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
         super().__init__()
+        check_precision(precision)
         self.activation, self.precision = activation, precision
         has_gate = not (isinstance(activation, Activation) and activation.gate == "none")
         self._up_name, width = ("gate_up_proj", 2 * intermediate_size) if has_gate else ("up_proj", intermediate_size)
@@ -79,10 +83,13 @@ class Experts(torch.nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        initialize(*self._weights())
+        _initialize(*self._weights())
 
     def forward(self, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
-        return self._run(self._weights(), x, ids, gates)
+        weights = self._weights()
+        if self.precision:
+            weights[::2] = [weight_of(self, weight) for weight in weights[::2]]
+        return self._run(weights, x, ids, gates)
 
     def extra_repr(self) -> str:
         sizes = ", ".join(map(str, self.down_proj.shape))
@@ -108,7 +115,7 @@ def _stack(
     return parameter(groups, out_features, in_features), parameter(groups, out_features) if has_bias else None
 
 
-def initialize(*parameters: Any, generator: torch.Generator | None = None) -> None:
+def _initialize(*parameters: Any, generator: torch.Generator | None = None) -> None:
     """Fills weights as `torch.nn.Linear` does. Each is followed by its bias, or by None."""
     for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
         bound = max(weight.shape[2], 1) ** -0.5

@@ -24,11 +24,10 @@ pub fn grouped_gemm(
     weight: PyOperand<'_>,
     offsets: Object<'_>,
     bias: Option<Object<'_>>,
-    transposed: bool,
-    dgrad: bool,
+    options: (bool, bool, usize),
     out: Object<'_>,
 ) -> Result<()> {
-    let operation = Operation::on("x", &out)?;
+    let (operation, (transposed, dgrad, sm_budget)) = (Operation::on("x", &out)?, options);
     let (x, weight) = (Input::new(&operation, "x", &x)?, Input::new(&operation, "weight", &weight)?);
     let (offsets, bias) = (Offsets::new(&operation, &offsets)?, operation.optional_input("bias", &bias)?);
     let (mut out, mut workspace) =
@@ -39,7 +38,7 @@ pub fn grouped_gemm(
             let (x, weight) = (x.operand()?, weight.operand()?);
             let gemm = if dgrad { GroupedGemm::dgrad(x, weight) } else { GroupedGemm::forward(x, weight) };
             let gemm = bias.into_iter().fold(gemm.groups(&groups).transposed(transposed), GroupedGemm::bias);
-            gemm.workspace(workspace.buffer_mut()?).run(stream, out.tensor_mut()?)?;
+            gemm.sm_budget(sm_budget).workspace(workspace.buffer_mut()?).run(stream, out.tensor_mut()?)?;
             zero_spare_rows(stream, &groups, out.tensor_mut()?)
         }
         Place::Cpu => {
@@ -63,7 +62,13 @@ pub fn grouped_gemm(
 
 /// `aᵀ b` for each group.
 #[pyfunction]
-pub fn grouped_wgrad(a: PyOperand<'_>, b: PyOperand<'_>, offsets: Object<'_>, out: Object<'_>) -> Result<()> {
+pub fn grouped_wgrad(
+    a: PyOperand<'_>,
+    b: PyOperand<'_>,
+    offsets: Object<'_>,
+    sm_budget: usize,
+    out: Object<'_>,
+) -> Result<()> {
     let operation = Operation::on("weight", &out)?;
     let (a, b) = (Input::new(&operation, "dy", &a)?, Input::new(&operation, "x", &b)?);
     let (offsets, mut out) = (Offsets::new(&operation, &offsets)?, operation.output("out", &out)?);
@@ -71,7 +76,7 @@ pub fn grouped_wgrad(a: PyOperand<'_>, b: PyOperand<'_>, offsets: Object<'_>, ou
     operation.run(|place| match place {
         Place::Gpu(stream) => {
             let groups = offsets.groups(stream)?;
-            let gemm = GroupedGemm::wgrad(a.operand()?, b.operand()?).groups(&groups);
+            let gemm = GroupedGemm::wgrad(a.operand()?, b.operand()?).groups(&groups).sm_budget(sm_budget);
             gemm.workspace(workspace.buffer_mut()?).run(stream, out.tensor_mut()?)
         }
         Place::Cpu => {

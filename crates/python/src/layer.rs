@@ -44,6 +44,9 @@ pub fn saved_lens(
 /// `x`, its ids and its gates.
 type PyTokens<'py> = (Object<'py>, Object<'py>, Object<'py>);
 
+/// Whether the weights are frozen, and the SM budget.
+type Training = (bool, usize);
+
 /// What every pass reads.
 pub struct Inputs {
     pub x: Argument,
@@ -58,18 +61,7 @@ impl Inputs {
         experts: &PyExperts<'_>,
     ) -> Result<Self> {
         let (x, choices) = (operation.input("x", x)?, Choices::new(operation, ids, gates)?);
-        Ok(Self { x, choices, weights: Weights::new(operation, experts)? }.checked()?)
-    }
-
-    fn checked(self) -> fusewire_core::Result<Self> {
-        let (x, ids) = (&self.x, &self.choices.ids);
-        ensure!(
-            x.rows() == ids.rows(),
-            Shape,
-            "x",
-            "is {x}, but must have the tokens of ids, which is {ids}"
-        );
-        Ok(self)
+        Ok(Self { x, choices, weights: Weights::new(operation, experts)? })
     }
 
     pub fn forward_on_cpu(&self, y: &mut Argument) -> fusewire_core::Result<()> {
@@ -77,12 +69,20 @@ impl Inputs {
         y.write_rounded(&self.weights.on_cpu(|experts| reference::forward(&routing, experts, &x))?)
     }
 
-    fn workspace(&self, operation: &Operation<'_, '_>, frozen: bool) -> Result<Argument> {
+    fn workspace(&self, operation: &Operation<'_, '_>, (frozen, _): Training) -> Result<Argument> {
         if !operation.is_on_gpu() {
             return operation.scratch::<u8>(0);
         }
         let config = self.weights.on_gpu()?.config(self.weights.count)?;
         operation.scratch::<u8>(config.workspace_len(self.choices.ids.len(), frozen)?)
+    }
+
+    fn layer<'a>(
+        &'a self,
+        routing: &'a Routing,
+        (frozen, sm_budget): Training,
+    ) -> fusewire_core::Result<Layer<'a>> {
+        Ok(Layer::with_experts(routing, self.weights.on_gpu()?)?.frozen(frozen).sm_budget(sm_budget))
     }
 
     /// The routing must not outlive `bytes`.
@@ -104,7 +104,7 @@ impl Inputs {
 pub fn experts_forward(
     tokens: PyTokens<'_>,
     experts: PyExperts<'_>,
-    frozen: bool,
+    training: Training,
     y: Object<'_>,
     routing: Object<'_>,
     saved: Object<'_>,
@@ -113,12 +113,12 @@ pub fn experts_forward(
     let (inputs, routing) =
         (Inputs::new(&operation, &tokens, &experts)?, operation.output("routing", &routing)?);
     let (mut y, mut saved) = (operation.output("y", &y)?, operation.output("saved", &saved)?);
-    let mut workspace = inputs.workspace(&operation, frozen)?;
+    let mut workspace = inputs.workspace(&operation, training)?;
     operation.run(|place| match place {
         Place::Gpu(stream) => {
             let mut routing = inputs.routing(stream, &routing)?;
             inputs.choices.sort(stream, &mut routing)?;
-            let layer = Layer::with_experts(&routing, inputs.weights.on_gpu()?)?.frozen(frozen);
+            let layer = inputs.layer(&routing, training)?;
             layer.forward(
                 stream,
                 inputs.x.tensor()?,
@@ -157,7 +157,7 @@ const GRADIENTS: [&str; 7] = ["dx", "dgates", "dup", "ddown", "dup_bias", "ddown
 pub fn experts_backward(
     tokens: PyTokens<'_>,
     experts: PyExperts<'_>,
-    frozen: bool,
+    training: Training,
     dy: Object<'_>,
     saved: [Object<'_>; 2],
     seed: Option<Object<'_>>,
@@ -171,11 +171,11 @@ pub fn experts_backward(
     let outputs =
         GRADIENTS.into_iter().zip(&gradients).map(|(name, tensor)| operation.optional_output(name, tensor));
     let (mut outputs, mut workspace) =
-        (outputs.collect::<Result<Vec<_>>>()?, inputs.workspace(&operation, frozen)?);
+        (outputs.collect::<Result<Vec<_>>>()?, inputs.workspace(&operation, training)?);
     operation.run(|place| match place {
         Place::Gpu(stream) => {
             let routing = inputs.routing(stream, &routing)?;
-            let layer = Layer::with_experts(&routing, inputs.weights.on_gpu()?)?.frozen(frozen);
+            let layer = inputs.layer(&routing, training)?;
             let layer = optional(&seed, Argument::buffer::<u64>)?.into_iter().fold(layer, Layer::stochastic);
             let (x, dy, gradients) = (inputs.x.tensor()?, dy.tensor()?, gradients_on_gpu(&mut outputs)?);
             layer.backward(stream, x, dy, gradients, saved.buffer()?, workspace.buffer_mut()?)
@@ -223,6 +223,7 @@ fn gradients_on_cpu(
 pub fn experts_up_wgrad(
     tokens: PyTokens<'_>,
     experts: PyExperts<'_>,
+    training: Training,
     dproduct: Object<'_>,
     routing: Object<'_>,
     dup: Object<'_>,
@@ -234,7 +235,7 @@ pub fn experts_up_wgrad(
     operation.run(|place| {
         let Place::Gpu(stream) = place else { unreachable!("the reference gives dup itself") };
         let routing = inputs.routing(stream, &routing)?;
-        let layer = Layer::with_experts(&routing, inputs.weights.on_gpu()?)?;
+        let layer = inputs.layer(&routing, training)?;
         layer.up_wgrad(inputs.x.tensor()?, dproduct.tensor()?).run(stream, dup.tensor_mut()?)
     })
 }

@@ -106,8 +106,14 @@ impl Parts {
     fn on_cpu(&self) -> fusewire_core::Result<reference::Routing> {
         let (choice_rows, row_gates): (Vec<i32>, _) = (self.choice_rows.to_vec()?, self.row_gates.to_vec()?);
         let rows = choice_rows.len();
-        let bad = choice_rows.iter().find(|&&row| row < -1 || i64::from(row) >= rows as i64);
-        ensure!(bad.is_none(), Value, "choice_rows", "has {bad:?}, but there are {rows} rows");
+        for &row in &choice_rows {
+            ensure!(
+                (-1..rows as i64).contains(&row.into()),
+                Value,
+                "choice_rows",
+                "has {row}, but there are {rows} rows"
+            );
+        }
         let mut routing = reference::Routing::new(&vec![-1; rows], &row_gates, self.choice_rows.cols(), 1)?;
         (routing.choice_rows, routing.row_gates) = (choice_rows, row_gates);
         Ok(routing)

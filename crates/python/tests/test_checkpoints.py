@@ -1,5 +1,6 @@
 """Quantized weights as checkpoints store them."""
 
+import copy
 import json
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import fusewire
 from common import (
@@ -80,6 +82,10 @@ def test_scales_that_do_not_fit_are_refused(device: str) -> None:
     with pytest.raises(ValueError, match=r"^scales is E8M0 \[256, 7\].* \[256, 8\]"):
         spoiled = stored._replace(scales=stored.scales[..., 1:])
         fusewire.grouped_linear(normal(device, 4, HIDDEN), spoiled, offsets_of(device, 1, 1, 1, 1))
+    stored, _ = random_weights(device, "nvfp4", 64, HIDDEN)
+    with pytest.raises(ValueError, match=r"^tensor_scales has the shape \[2, 4\]"):
+        spoiled = stored._replace(tensor_scales=stored.tensor_scales.expand(2, -1))
+        fusewire.grouped_linear(normal(device, 4, HIDDEN), spoiled, offsets_of(device, 1, 1, 1, 1))
 
 
 @pytest.mark.parametrize("kind, expert_dtype", [("fp8_blocks", "fp8"), ("mxfp4", "fp4")])
@@ -97,6 +103,45 @@ def test_transformers_fp8_experts(device: str, kind: str, expert_dtype: str) -> 
     assert_same_step(ours, partial(plain_experts, **values), inputs, error_of(kind))
 
 
+def add_quantization(folder: Path, **quantization: object) -> None:
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+
+
+def assert_same_model(ours: torch.nn.Module, eager: torch.nn.Module, error: float) -> None:
+    tokens = torch.randint(99, (2, 12), device=ours.device)
+    outputs = [model(tokens, labels=tokens) for model in (ours, eager)]
+    sum(output.loss for output in outputs).backward()
+    assert_near(*(output.logits for output in outputs), 2 * error)
+    assert_near(*(model.model.embed_tokens.weight.grad for model in (ours, eager)), 4 * error)
+
+
+def test_an_fp8_checkpoint_stays_as_it_is_stored(device: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    """It has Qwen3's names, with a tensor for each projection of each expert. Its dense layers are not quantized."""
+    sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": INNER, "num_experts": COUNT, "num_experts_per_tok": 2}
+    config = transformers.Qwen3MoeConfig(vocab_size=99, num_hidden_layers=1, num_attention_heads=4, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path, device_map=device)
+    dense = load_file(tmp_path / "model.safetensors")
+    quantized = dict(dense)
+    for name in [name for name in dense if ".experts." in name]:
+        (codes, scales, _), values = random_weights("cpu", "fp8_blocks", *dense[name].shape)
+        dense[name] = values[0].bfloat16()
+        quantized |= {name: codes[0], f"{name}_scale_inv": scales[0]}
+    save_file(dense, tmp_path / "model.safetensors", {"format": "pt"})
+    eager = copy.deepcopy(load(experts_implementation="eager"))
+
+    save_file(quantized, tmp_path / "model.safetensors", {"format": "pt"})
+    skipped = ["model.layers.0.self_attn", "lm_head"]
+    add_quantization(tmp_path, quant_method="fp8", weight_block_size=[128, 128], modules_to_not_convert=skipped)
+    if device == "cpu":
+        # It would dequantize.
+        monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    ours = load(experts_implementation="fusewire")
+    assert ours.model.layers[0].mlp.experts.gate_up_proj.dtype == torch.float8_e4m3fn
+    assert_same_model(ours, eager, FP8_ERROR / 2)
+
+
 def write_gpt_oss(folder: Path) -> None:
     """A checkpoint with the names, types and shapes of the published ones."""
     sizes = {"hidden_size": HIDDEN, "intermediate_size": INNER, "num_local_experts": COUNT, "num_experts_per_tok": 2}
@@ -109,8 +154,7 @@ def write_gpt_oss(folder: Path) -> None:
         tensors[f"{name}_bias"] = torch.randn_like(tensors[f"{name}_bias"])
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-    quantization = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": skipped}}
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | quantization))
+    add_quantization(folder, quant_method="mxfp4", modules_to_not_convert=skipped)
 
 
 def test_an_mxfp4_checkpoint_stays_as_it_is_stored(device: str, tmp_path: Path) -> None:
@@ -121,12 +165,7 @@ def test_an_mxfp4_checkpoint_stays_as_it_is_stored(device: str, tmp_path: Path) 
     eager = load(tmp_path / "published", experts_implementation="eager")
     assert ours.model.layers[0].mlp.experts.down_proj_blocks.dtype == torch.uint8
     assert eager.model.layers[0].mlp.experts.down_proj.dtype == torch.bfloat16
-
-    tokens = torch.randint(99, (2, 12), device=device)
-    outputs = [model(tokens, labels=tokens) for model in (ours, eager)]
-    sum(output.loss for output in outputs).backward()
-    assert_near(*(output.logits for output in outputs), 2 * BF16_ERROR)
-    assert_near(*(model.model.embed_tokens.weight.grad for model in (ours, eager)), 4 * BF16_ERROR)
+    assert_same_model(ours, eager, BF16_ERROR)
 
     ours.save_pretrained(tmp_path / "again")
     published, again = (load_file(tmp_path / folder / "model.safetensors") for folder in ("published", "again"))

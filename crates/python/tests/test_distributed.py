@@ -69,7 +69,7 @@ def assert_same_layer(device: str, whole: torch.nn.Module, shared: ExpertParalle
             assert_near(*pair, error, f"{name}: result {index}")
 
 
-@pytest.mark.parametrize("exchange", [{}, {"chunks": 3}, {"capacity": 15, "chunks": 2}], ids=str)
+@pytest.mark.parametrize("exchange", [{}, {"chunks": 3, "sm_budget": 116}, {"capacity": 15, "chunks": 2}], ids=str)
 @pytest.mark.parametrize("size", [2, 4])
 def test_output_and_gradients_are_those_of_one_rank(device: str, size: int, exchange: dict[str, object]) -> None:
     whole, shared = layers(device, size, exchange)
@@ -181,14 +181,17 @@ def test_ranks_that_are_seeded_alike_draw_different_experts(device: str) -> None
     assert len(weights.unique(dim=0)) == COUNT and weights.abs().max() <= 1.01 * INNER**-0.5
 
 
-def test_a_shard_is_cast_once_until_it_changes(device: str) -> None:
-    _, shared = layers(device, 2, {"chunks": 2}, precision="fp8")
-    inputs, optimizer = batch(device, 8), torch.optim.SGD(shared.parameters())
+@pytest.mark.parametrize("sharding", ["experts", "fsdp"])
+def test_sharded_weights_are_cast_once_in_each_call(device: str, sharding: str) -> None:
+    whole, shared = layers(device, 2, {"chunks": 2}, precision="fp8")
+    layer = shared if sharding == "experts" else fully_shard(whole, mesh=grid(device, RANKS)["experts"])
+    inputs = batch(device, 8)
     with mock.patch.object(fusewire._native, "cast_fp8", wraps=fusewire._native.cast_fp8) as cast:
-        for change, casts in [(None, 2), (None, 2), (optimizer.step, 4), (torch.no_grad()(shared.down_proj.neg_), 5)]:
-            change and change()
-            shared(*inputs).sum().backward()
-            assert cast.call_count == casts
+        (before := layer(*inputs)).sum().backward()
+        assert cast.call_count == 2
+    # A checkpoint is loaded in this way, which raises no version of the parameter.
+    layer.state_dict()["down_proj"].to_local().neg_()
+    assert torch.equal(layer(*inputs), -before)
 
 
 class Block(torch.nn.Module):

@@ -71,6 +71,14 @@ def test_one_gradient_alone(device: str, trained: int) -> None:
     assert_same_step(fusewire.experts, plain_experts, inputs)
 
 
+@pytest.mark.parametrize("activation", [Activation(), swiglu], ids=["fused", "not_fused"])
+def test_an_sm_budget(device: str, activation: Activation) -> None:
+    inputs, ours = experts_inputs(device), partial(fusewire.experts, activation=activation, sm_budget=2)
+    assert_same_step(ours, plain_experts, inputs)
+    with torch.no_grad():
+        assert_near(ours(*inputs), plain_experts(*inputs))
+
+
 def test_views_int32_ids_and_an_expanded_gradient(device: str) -> None:
     def summed(experts: Callable[..., Tensor], x: Tensor, ids: Tensor, gates: Tensor, *weights: Tensor) -> Tensor:
         return experts(x[::2], ids.int()[::2], gates.T.contiguous().T[::2], *weights).sum(0)

@@ -1,7 +1,11 @@
 """The operations among PyTorch's other features."""
 
+import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,7 +30,7 @@ def assert_identical(got: list[Tensor], wanted: list[Tensor]) -> None:
 
 def samples(device: str) -> Iterator[tuple[str, tuple[object, ...]]]:
     x, ids, gates, up, down = experts_inputs(device)
-    offsets, form = offsets_of(device, 20, 0, 7, 9), (*[None] * 6, "silu", "halves", None, False, None)
+    offsets, form = offsets_of(device, 20, 0, 7, 9), (*[None] * 6, "silu", "halves", None, False, None, None)
     routing = fusewire.sort_choices(ids, gates.detach(), 4)
     yield "pad_groups", (x, offsets, 8, None)
     yield "unpad_groups", (x, offsets_of(device, 3, 9), 4, 12)
@@ -39,7 +43,7 @@ def samples(device: str) -> Iterator[tuple[str, tuple[object, ...]]]:
     )
     yield "fwht", (x, 64, 0.5, None, False)
     yield "rht", (x, True, 5, None)
-    yield "grouped_linear", (x, down, normal(device, 4, 128), offsets, None, None, False, None)
+    yield "grouped_linear", (x, down, normal(device, 4, 128), offsets, None, None, False, None, None)
     yield "route", (x, None, "softmax", 4, True, 1.0, None)
     yield "sort_choices", (ids, gates, 4)
     yield "dispatch", (x, *routing)
@@ -82,6 +86,13 @@ def test_autocast_with_f32_weights(device: str, layer: Callable[..., Tensor]) ->
 def test_activation_checkpointing(device: str, layer: Callable[..., Tensor]) -> None:
     inputs = experts_inputs(device)
     assert_identical(step(partial(checkpoint, layer, use_reentrant=False), inputs), step(layer, inputs))
+
+
+def test_vmap_passes_gradients(device: str) -> None:
+    x, *others = experts_inputs(device)
+    others = [tensor.detach() for tensor in others]
+    mapped = step(lambda x: torch.vmap(lambda one: fusewire.experts(one, *others))(x[None])[0], [x])
+    assert_identical(mapped, step(lambda x: fusewire.experts(x, *others), [x]))
 
 
 @each_layer
@@ -132,3 +143,33 @@ def test_a_side_stream_is_followed_and_never_waited_for(layer: Callable[..., Ten
     assert not side.query()
     torch.cuda.synchronize()
     assert_identical(results, wanted)
+
+
+FIRST_CALL = """
+import sys, threading, time
+
+sys.modules["transformers"] = None
+import fusewire, torch
+
+
+def compilers():
+    return {line.split()[-1] for line in open("/proc/self/maps") if "libnvrtc.so" in line}
+
+
+x, pytorchs, ticks = torch.ones(4, 4096, device="cuda"), compilers(), 0
+fusewire.fwht(x.cpu())
+call = threading.Thread(target=fusewire.fwht, args=[x])
+call.start()
+while call.is_alive():
+    time.sleep(0.001)
+    ticks += 1
+assert ticks > 10, ticks
+assert fusewire.fwht(x)[0, 0] == 4096 and pytorchs and compilers() == pytorchs, (pytorchs, compilers())
+"""
+
+
+@pytest.mark.gpu
+def test_a_first_call_compiles_with_pytorchs_nvrtc_while_other_threads_run(tmp_path: Path) -> None:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("FUSEWIRE_")}
+    subprocess.run([sys.executable, "-c", FIRST_CALL], env=environment | {"FUSEWIRE_CACHE_DIR": tmp_path}, check=True)
+    assert any(tmp_path.iterdir())

@@ -19,6 +19,8 @@ NAMES = ["x", "ids", "gates", "up", "down"]
         ("x", lambda x: x[:, :64], ValueError),
         ("x", lambda x: x[1:], ValueError),
         ("x", lambda x: x.half(), TypeError),
+        ("x", lambda x: x[None], ValueError),
+        ("up", lambda up: up.to(torch.float8_e4m3fn), TypeError),
         ("ids", lambda ids: ids.float(), TypeError),
         ("ids", lambda ids: ids.short(), TypeError),
         ("gates", lambda gates: gates[:, :1], ValueError),
@@ -42,13 +44,17 @@ def test_experts(device: str, training: bool, name: str, spoil: Callable[[Tensor
     "name, option",
     [
         ("function", {"activation": fusewire.Activation("tanh")}),
-        ("clamp", {"activation": fusewire.Activation(clamp=fusewire.Clamp(-1))}),
-        ("clamp", {"activation": fusewire.Activation("gelu", clamp=fusewire.Clamp(7))}),
+        ("clamp", {"activation": fusewire.Activation(clamp=fusewire.Clamp(-1, 1, 0))}),
+        ("clamp", {"activation": fusewire.Activation("gelu", clamp=fusewire.Clamp(7, 1, 0))}),
+        ("clamp", {"activation": fusewire.Activation(clamp=7.0)}),
+        ("activation", {"activation": "gelu"}),
+        ("down_bias", {"down_bias": torch.zeros(2, 2, 128)}),
         ("precision", {"precision": "fp6"}),
+        ("sm_budget", {"sm_budget": 0}),
     ],
 )
 def test_options_of_experts(device: str, name: str, option: dict[str, object]) -> None:
-    with pytest.raises(ValueError, match=f"^{name} "):
+    with pytest.raises((ValueError, TypeError), match=f"^{name} "):
         fusewire.experts(*experts_inputs(device), **option)
 
 
@@ -65,6 +71,10 @@ def test_options_of_experts(device: str, name: str, option: dict[str, object]) -
         ("x", lambda x, _: fusewire.quantize(x.long(), "1x128")),
         ("seed", lambda x, offsets: fusewire.quantize(x, "nvfp4", seed=offsets[:1].long())),
         ("x", lambda x, _: fusewire.dequantize(fusewire.quantize(x, "1x128")._replace(shape=(900, 900)))),
+        ("offsets", lambda x, _: fusewire.pad_groups(x, [0, 16], 4)),
+        ("scale", lambda x, _: fusewire.fwht(x, scale=0)),
+        ("length", lambda x, _: fusewire.inverse_rht(x, -1)),
+        ("group_limit", lambda x, _: fusewire.route(x, 2, group_limit=(-1, 1))),
         ("size", lambda x, _: fusewire.fwht(x[:, :9])),
         ("signs", lambda x, _: fusewire.fwht(x, signs=x[0, :3])),
         ("signs", lambda x, _: fusewire.rht(x, signs=1 << 16)),
@@ -93,6 +103,18 @@ def test_a_second_derivative(device: str) -> None:
     (dx,) = torch.autograd.grad(fusewire.experts(*inputs).sum(), inputs[0], create_graph=True)
     with pytest.raises(RuntimeError, match="no autograd formula"):
         dx.sum().backward()
+
+
+def test_a_forward_mode_derivative(device: str) -> None:
+    x, *others = (tensor.detach() for tensor in experts_inputs(device))
+    with pytest.raises(NotImplementedError, match="no forward-mode"):
+        torch.func.jvp(lambda x: fusewire.experts(x, *others), (x,), (x,))
+
+
+def test_autocast_does_not_take_codes_for_weights(device: str) -> None:
+    x, ids, gates, *weights = experts_inputs(device)
+    with torch.autocast(device), pytest.raises(TypeError, match="^up .* StoredWeights"):
+        fusewire.experts(x, ids, gates, *(weight.to(torch.float8_e4m3fn) for weight in weights))
 
 
 def test_the_cpu_refuses_offsets_and_rows_that_are_out_of_range() -> None:

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +17,9 @@ from common import BF16_ERROR, ERRORS, assert_near, choices, normal, step
 from fusewire._transformers.recognition import activation_of
 
 COUNT, HIDDEN, INNER = 4, 64, 128
-# Low enough to cut off a good share of the values, so that a clamp which is left out shows.
-LIMIT = 1.0
+# Low enough to cut off a good share of the values, so that a clamp which is left out shows. First products are
+# multiples of 1/16, which BF16 holds exactly, so no rounding decides on which side of it one falls.
+LIMIT = 0.99
 
 
 def experts_classes() -> Iterator[str]:
@@ -50,8 +51,10 @@ def build(name: str, device: str, **settings: object) -> torch.nn.Module:
     module = kind(small_config(**settings), **{key: value for key, value in others.items() if key in parameters})
     if hasattr(module, "limit"):
         module.limit = LIMIT
-    for parameter in module.parameters():
+    for key, parameter in module.named_parameters():
         torch.nn.init.normal_(parameter, std=HIDDEN**-0.5)
+        if "up_proj" in key:
+            parameter.data.mul_(16).round_().div_(16)
     return module.to(device, torch.bfloat16)
 
 
@@ -63,6 +66,7 @@ def results(module: torch.nn.Module, implementation: str, inputs: list[Tensor]) 
 def assert_agrees_with_eager(module: torch.nn.Module, device: str, implementation: str = "fusewire") -> None:
     """The CPU's reference takes F32, which leaves no room for a difference to hide."""
     x, (ids, gates) = normal(device, 50, HIDDEN), choices(device, 50, 2, COUNT)
+    x.data.round_()
     error = {"fusewire_fp8": 2 * ERRORS["fp8"]}.get(implementation, 3 * BF16_ERROR)
     if device == "cpu" and implementation == "fusewire":
         module, x, gates, error = module.float(), x.float(), gates.float(), 1e-5
@@ -99,9 +103,9 @@ def test_other_activations(device: str, name: str, theirs: str, ours: str | None
 
 def test_a_clamp_is_never_left_out() -> None:
     module = build("DeepseekV4Experts", "cpu")
-    assert activation_of(module).clamp == fusewire.Clamp(LIMIT)
+    assert activation_of(module).clamp == fusewire.Clamp(LIMIT, 1, 0)
     module.limit = 5000
-    assert activation_of(module).clamp == fusewire.Clamp(5000)
+    assert activation_of(module).clamp == fusewire.Clamp(5000, 1, 0)
 
     class WithAConstant(type(module)):
         def _apply_gate(self, gate_up: Tensor) -> Tensor:
@@ -116,6 +120,22 @@ def test_a_clamp_is_never_left_out() -> None:
     module.clip = LIMIT
     for module.__class__ in (WithAConstant, WithAnotherName):
         assert activation_of(module) == module._apply_gate
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda act_fn: act_fn.register_forward_hook(lambda _, __, y: y.clamp(max=0.5)),
+        lambda act_fn: setattr(act_fn, "forward", torch.tanh),
+        lambda act_fn: setattr(act_fn, "act", torch.relu),
+    ],
+    ids=["hook", "forward", "attribute"],
+)
+def test_a_change_to_one_activation_module_is_followed(change: Callable[[torch.nn.Module], object]) -> None:
+    module = build("MixtralExperts", "cpu", hidden_act="gelu")
+    assert activation_of(module).function == "gelu"
+    change(module.act_fn)
+    assert_agrees_with_eager(module, "cpu")
 
 
 @pytest.mark.parametrize("name", ["Qwen3MoeExperts", "GptOssExperts"])
@@ -134,6 +154,15 @@ def test_compiled_layers_keep_their_own_clamps(device: str) -> None:
         module.limit, module.config._experts_implementation = limit, "fusewire"
         for got, wanted in zip(step(partial(compiled, module), inputs), step(module, inputs), strict=True):
             assert torch.equal(got, wanted)
+
+
+@pytest.mark.parametrize("function", ["silu", "gelu_pytorch_tanh"])
+def test_an_activation_module_is_recognised_in_a_compiled_graph(function: str) -> None:
+    module = build("MixtralExperts", "cpu", hidden_act=function)
+    module.config._experts_implementation = "fusewire"
+    compiled = torch.compile(lambda *inputs: module(*inputs), fullgraph=True, backend="eager")
+    inputs = [normal("cpu", 9, HIDDEN), *choices("cpu", 9, 2, COUNT)]
+    assert torch.equal(compiled(*inputs), module(*inputs))
 
 
 def test_a_whole_model_loads_generates_and_trains(device: str, tmp_path: Path) -> None:

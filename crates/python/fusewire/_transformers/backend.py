@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewire._cast_cache import weight_of
 from fusewire._experts import experts
 from fusewire._operands import Precision, StoredWeights, autocast_dtype
 from fusewire._transformers.recognition import activation_of
@@ -20,6 +21,9 @@ def experts_forward(
     if module.has_bias:
         up_bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
         down_bias = module.down_proj_bias
+    down = module.down_proj
+    if precision:
+        up, down = weight_of(module, up), weight_of(module, down)
     # As in transformers' own back ends, tokens come in any type and leave in it.
     x, dtype = hidden_states, torch.bfloat16 if precision else up.dtype
     if x.dtype != dtype and autocast_dtype(x) is None:
@@ -29,7 +33,7 @@ def experts_forward(
         top_k_index,
         top_k_weights,
         up,
-        module.down_proj,
+        down,
         up_bias=up_bias,
         down_bias=down_bias,
         activation=activation_of(module),

@@ -23,6 +23,8 @@ from fusewire._activation import Activation, Clamp, Function, Gate
 # Where models keep the numbers of a clamp.
 _SETTINGS = ("limit", "swiglu_limit", "alpha", "swiglu_alpha")
 _ABSENT = "absent"
+# What an activation module may have. The GELUs keep their function in `act`.
+_PLAIN = {*vars(torch.nn.Module()), "inplace", "act"}
 _MAGNITUDES = [0.03, 0.4, 0.9, 1.7, 2.6, 4.1, 6.3, 9.5, 23.0, 120.0, 3e3, 7e4, 1e9]
 _PROBE = list(itertools.product([sign * magnitude for magnitude in _MAGNITUDES for sign in (1, -1)], repeat=2))
 
@@ -30,12 +32,16 @@ _PROBE = list(itertools.product([sign * magnitude for magnitude in _MAGNITUDES f
 def activation_of(module: Any) -> Activation | Callable[[Tensor], Tensor]:
     attributes = module.__dict__
     gate: Gate = "none" if not module.has_gate else "halves" if module.is_concatenated else "interleaved"
-    act_fn = type(module._modules["act_fn"]) if "act_fn" in module._modules else attributes.get("act_fn")
+    act_fn, act, is_patched = attributes.get("act_fn"), None, "_apply_gate" in attributes
+    if "act_fn" in module._modules:
+        own = module._modules["act_fn"]
+        act_fn, act = type(own), own.__dict__.get("act")
+        is_patched = is_patched or bool(own._forward_hooks) or bool(own._forward_pre_hooks) or "forward" in own.__dict__
     settings = [attributes.get(name, _ABSENT) for name in _SETTINGS]
     if torch.compiler.is_compiling():
         # A number that differs from one layer to the next would become symbolic.
         settings = [guard_scalar(value) if isinstance(value, int | float) else value for value in settings]
-    fields = None if "_apply_gate" in attributes else _constant(type(module)._apply_gate, act_fn, gate, *settings)
+    fields = None if is_patched else _constant(type(module)._apply_gate, act_fn, act, gate, *settings)
     if fields is None:
         return module._apply_gate if module.has_gate else module.act_fn
     function, gate, clamp = fields
@@ -56,7 +62,7 @@ class _StandIn:
 
 
 @functools.lru_cache(maxsize=1024)
-def _recognize(apply_gate: Any, act_fn: Any, gate: Gate, *settings: object) -> Activation | None:
+def _recognize(apply_gate: Any, act_fn: Any, act: Any, gate: Gate, *settings: object) -> Activation | None:
     stand_in = _StandIn()
     known = {
         name: value for name, value in zip(_SETTINGS, settings, strict=True) if isinstance(value, int | float | None)
@@ -65,6 +71,9 @@ def _recognize(apply_gate: Any, act_fn: Any, gate: Gate, *settings: object) -> A
     if act_fn in ACT2CLS.values():
         # transformers makes these with no arguments.
         vars(stand_in).update(act_fn=act_fn())
+        if not _PLAIN.issuperset(vars(stand_in.act_fn)):
+            return None
+        vars(stand_in.act_fn).update(act=act)
     elif act_fn is not None and not isinstance(act_fn, type):
         vars(stand_in).update(act_fn=act_fn)
 
