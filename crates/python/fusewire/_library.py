@@ -33,16 +33,27 @@ def operation(schema: str) -> Callable[[Operation], torch.library.CustomOpDef]:
 
 
 def inference_operation(schema: str) -> Callable[[Operation], Operation]:
-    """As `operation`, for one that never meets a gradient. It skips autograd's Python, which is slow."""
+    """As `operation`, for one that never meets a gradient and whose host time counts.
+
+    It skips autograd's Python, and the dispatcher too unless something is tracing the call.
+    """
     name, signature = _split(schema)
 
     def define(function: Operation) -> Operation:
+        direct = _refusing_tangents(function)
         torch.library.define(f"fusewire::{name}", signature)
-        torch.library.impl(f"fusewire::{name}", "default", _refusing_tangents(function))
+        torch.library.impl(f"fusewire::{name}", "default", direct)
         torch.library.register_fake(f"fusewire::{name}", _shape_function(name, function))
-        return getattr(torch.ops.fusewire, name).default
+        dispatched = getattr(torch.ops.fusewire, name).default
+        return lambda first, *others: (dispatched if _is_traced(first) else direct)(first, *others)
 
     return define
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
 def _refusing_tangents(function: Operation) -> Operation:

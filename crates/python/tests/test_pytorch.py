@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import fusewire
@@ -86,6 +87,14 @@ def test_autocast_with_f32_weights(device: str, layer: Callable[..., Tensor]) ->
 def test_activation_checkpointing(device: str, layer: Callable[..., Tensor]) -> None:
     inputs = experts_inputs(device)
     assert_identical(step(partial(checkpoint, layer, use_reentrant=False), inputs), step(layer, inputs))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trace", [lambda f, inputs: make_fx(f)(*inputs), torch.jit.trace], ids=["make_fx", "jit"])
+@torch.no_grad()
+def test_tracers_see_inference(device: str, trace: Callable[..., Callable[..., Tensor]]) -> None:
+    traced, inputs = trace(lambda *inputs: fusewire.experts(*inputs), experts_inputs(device)), experts_inputs(device)
+    assert torch.equal(traced(*inputs), fusewire.experts(*inputs))
 
 
 def test_vmap_passes_gradients(device: str) -> None:
