@@ -19,6 +19,7 @@ pub enum PyOperand<'py> {
     Cast(PyQuantized<'py>),
 }
 
+#[expect(clippy::large_enum_variant, reason = "a call has a few, and a box would be one more allocation")]
 pub enum Input {
     Plain(Argument),
     Cast(Codes),
