@@ -5,7 +5,7 @@ use fusewire_core::jit::Unit;
 use fusewire_core::kernel::{Block, Chunking, Coverage, GroupsRecord, Kernel, Matrix, Program};
 use fusewire_core::{embed, mirror, variants};
 
-/// The blocks of any variant that fit on a multiprocessor.
+/// The blocks of any variant for groups that fit on a multiprocessor.
 pub(crate) const RESIDENT: u64 = 4;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
