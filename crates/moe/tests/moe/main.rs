@@ -9,6 +9,7 @@ mod forms;
 mod gpu;
 mod gradients;
 mod microscaled;
+mod options;
 mod overflow;
 mod problem;
 mod recipe;

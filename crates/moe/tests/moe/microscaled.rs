@@ -48,7 +48,7 @@ mod gpu {
     use fusewire_testkit::*;
 
     use super::*;
-    use crate::problem::Options;
+    use crate::options::Options;
     use crate::{dot, widened};
 
     fn problem() -> Problem {

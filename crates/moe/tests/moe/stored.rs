@@ -61,7 +61,7 @@ mod gpu {
     use fusewire_hadamard::reference::dequantize;
 
     use super::*;
-    use crate::problem::Options;
+    use crate::options::Options;
 
     /// Holds a frozen layer's `y`, `dx` and `dgates` against those that are wanted.
     fn check(problem: &Problem, experts: Experts<'_>, wanted: &[Vec<f64>], bound: f64) {
