@@ -25,16 +25,6 @@ DEVICE u32 cluster_size() {
   return size;
 }
 
-// The twin of something in shared memory, in another block of the cluster.
-template <class T> DEVICE T& in_block(u32 rank, T& own) {
-  T* twin;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(twin) : "l"(&own), "r"(rank));
-  return *twin;
-}
-
-// Orders this thread's accesses for the other blocks, on both sides of a barrier.
-DEVICE void fence_cluster() { asm volatile("fence.acq_rel.cluster;" ::: "memory"); }
-
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 
 // A named barrier, among COUNT threads. The hardware's first one belongs to __syncthreads.
@@ -208,6 +198,13 @@ DEVICE void store_to_twin(const u32& place, u32 word, u32 rank, Barrier& barrier
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
                    twin_address(&place, rank)),
                "r"(word), "r"(twin_address(&barrier, rank))
+               : "memory");
+}
+
+DEVICE void store_to_twin(const float4& place, float4 four, u32 rank, Barrier& barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   twin_address(&place, rank)),
+               "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w), "r"(twin_address(&barrier, rank))
                : "memory");
 }
 

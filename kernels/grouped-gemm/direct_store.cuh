@@ -6,6 +6,24 @@
 #include "common/mma.cuh"
 #include "grouped-gemm/problem.cuh"
 
+// Takes single sums of one group to the output.
+class ElementStore {
+ public:
+  DEVICE ElementStore(const Params& p, const Problem& problem)
+      : out(p.out.matrix<OUT_STORAGE>(problem)), saved(GELU ? p.saved.matrix<OUT_STORAGE>(problem) : out) {}
+
+  // Starts loading what a sum is added to, if anything.
+  DEVICE float before(u32 row, u32 col) const { return ACCUMULATE ? load_element<OUT_TYPE>(out.row(row), col) : 0; }
+
+  DEVICE void store(u32 row, u32 col, float sum, float before) const {
+    if (GELU) store_element<OUT_TYPE>(saved.row(row), col, sum), sum = Gelu::at(sum).value;
+    store_element<OUT_TYPE>(out.row(row), col, ACCUMULATE ? sum + before : sum);
+  }
+
+ private:
+  const Matrix out, saved;
+};
+
 // Some rows of the output in shared memory, on their way out through one warpgroup.
 class DirectStoreBuffer {
  public:
@@ -30,18 +48,14 @@ class DirectStoreBuffer {
     constexpr u32 STRIDE = WARPGROUP / COLS, EACH = ROWS / STRIDE;
     const u32 first = threadIdx.x % WARPGROUP / COLS, col = first_col + threadIdx.x % COLS;
     if (col >= problem.n) return;
-    const Matrix out = p.out.matrix<OUT_STORAGE>(problem), saved = GELU ? p.saved.matrix<OUT_STORAGE>(problem) : out;
+    const ElementStore out(p, problem);
 
     float before[EACH];
     UNROLL for (u32 i = 0, r = first; i < EACH; ++i, r += STRIDE) {
-      if (ACCUMULATE && r < rows) before[i] = load_element<OUT_TYPE>(out.row(row + r), col);
+      if (r < rows) before[i] = out.before(row + r, col);
     }
     UNROLL for (u32 i = 0, r = first; i < EACH; ++i, r += STRIDE) {
-      if (r >= rows) continue;
-      float value = at(r, threadIdx.x % COLS);
-      if (GELU) store_element<OUT_TYPE>(saved.row(row + r), col, value), value = Gelu::at(value).value;
-      if (ACCUMULATE) value += before[i];
-      store_element<OUT_TYPE>(out.row(row + r), col, value);
+      if (r < rows) out.store(row + r, col, at(r, threadIdx.x % COLS), before[i]);
     }
   }
 

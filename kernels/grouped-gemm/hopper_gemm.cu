@@ -42,11 +42,11 @@ using PlainEpilogue =
 using TileEpilogue = Either<EPILOGUE == Epilogue::DirectStore, DirectStoreEpilogue,
                             Either<EPILOGUE == Epilogue::TmaStore, PlainEpilogue,
                                    Either<EPILOGUE == Epilogue::Swiglu, SwigluEpilogue, CodesEpilogue>>>;
-using ChosenEpilogue = Either<SPLITS_K, SplitKEpilogue<TileEpilogue>, TileEpilogue>;
+using ChosenEpilogue = Either<SPLITS_K, SplitKEpilogue, TileEpilogue>;
 
 // The warpgroups share the registers that the block starts with. Warps 2 and 3 need more where they gather.
-constexpr u32 PRODUCER_REGISTERS = !GATHERS ? 40 : A::GATHERED && GatherShare::MOST > 2 ? 72 : 56;
-constexpr u32 REALIGNING_REGISTERS = PROMOTES ? 56 : 72;
+constexpr u32 PRODUCER_REGISTERS = REALIGNS ? 32 : !GATHERS ? 40 : A::GATHERED && GatherShare::MOST > 2 ? 72 : 56;
+constexpr u32 REALIGNING_REGISTERS = PROMOTES ? 64 : 96;
 constexpr u32 CONSUMER_REGISTERS = ((REALIGNS ? 4 * 128 - REALIGNING_REGISTERS : 3 * 168) - PRODUCER_REGISTERS) / 2;
 
 DEVICE void produce(const Params& p, SharedStorage& shared, u32 warp) {
@@ -56,7 +56,8 @@ DEVICE void produce(const Params& p, SharedStorage& shared, u32 warp) {
     for (WorkTile tile; queue.pop(tile);) producer.load(p, shared, tile), ChosenEpilogue::prefetch(p, tile);
   } else if (warp == 1) {
     const auto push = [&](const WorkTile& tile) { queue.push(tile); };
-    if (BLOCK_M == BOX_ROWS || SPLITS_K || p.takes_turns) {
+    // Beside realigning loads in FP8, this warp has no registers to weigh tiles.
+    if (BLOCK_M == BOX_ROWS || SPLITS_K || REALIGNS && PROMOTES || p.takes_turns) {
       for_each_tile_in_turn(p, push);
     } else {
       TileScheduler().for_each_tile(p, push);
@@ -66,13 +67,6 @@ DEVICE void produce(const Params& p, SharedStorage& shared, u32 warp) {
     SecondProducer producer(shared, warp % 2);
     for (WorkTile tile; queue.pop(tile);) producer.load(p, shared, tile);
   }
-}
-
-template <class Producer = UnalignedProducer<A, B>>
-DEVICE void produce_unaligned(const Params& p, SharedStorage& shared, u32 warp) {
-  TileQueue queue(shared);
-  Producer producer(shared, warp);
-  for (WorkTile tile; queue.pop(tile);) producer.load(p, shared, tile);
 }
 
 // The launch says how many slices there are.
@@ -101,7 +95,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) CLUSTER_DIMS void hopper_gem
     produce(p, shared, warp);
   } else if (REALIGNS && warp >= THREADS / WARP - REALIGNING_WARPS) {
     shrink_registers<REALIGNING_REGISTERS>();
-    if constexpr (REALIGNS) produce_unaligned(p, shared, warp % (WARPGROUP / WARP));
+    if constexpr (REALIGNS) UnalignedProducer<A, B>(shared, warp % (WARPGROUP / WARP)).run(p);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     consume<Mainloop, ChosenEpilogue>(p, shared, warp / (WARPGROUP / WARP) - 1);

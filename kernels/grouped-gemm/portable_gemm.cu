@@ -19,6 +19,7 @@ using ChosenMainloop = Mainloop<PolicyA, PolicyB, STAGES>;
 
 union SharedStorage {
   ChosenMainloop::Stages stages;
+  WarpBuffer of_warps[WARPS];
   TileBuffer results;
 };
 static_assert(sizeof(SharedStorage) <= SHARED_BYTES);
@@ -49,6 +50,10 @@ DEVICE void compute_tile(const Params& p, SharedStorage& shared, const WorkTile&
   }
 
   __syncthreads();
+  if (const Matrix out = p.out.matrix<OUT_STORAGE>(tile.problem); WarpBuffer::suits(out, tile.problem)) {
+    if (rows > 0) shared.of_warps[warp_id()].store(accumulators, out, tile);
+    return;
+  }
   if (rows > 0) shared.results.put(accumulators);
   __syncthreads();
   shared.results.store(p, tile);

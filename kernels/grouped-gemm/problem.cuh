@@ -22,6 +22,9 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
+// What 16-bit results are rounded to.
+using Half = Either<is_same<OUT_TYPE, F16>, F16, BF16>;
+
 // A group's problem where the tokens are Listed. Groups past the last have no output.
 DEVICE Problem listed_problem(const Params& p, u32 group) {
   if (group >= p.groups.count) return {group};

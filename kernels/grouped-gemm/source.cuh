@@ -18,6 +18,8 @@ template <class Traits> class Source {
     matrix.cols = Traits::K_MAJOR ? problem.k : end_line;
   }
 
+  DEVICE u32 rows() const { return matrix.rows; }
+  DEVICE u32 cols() const { return matrix.cols; }
   DEVICE bool has_row(u32 row) const { return row < matrix.rows; }
 
   // Starts loading where a row of a Gathered operand lies, for `gathered_row`.

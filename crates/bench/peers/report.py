@@ -93,6 +93,25 @@ def serving(results: dict[str, Rows]) -> Table:
             yield f"`{name}`", rows[OURS]["us"], rows[OURS]["gb_s"], invariant, *against
 
 
+def awkward_gemm(results: dict[str, Rows]) -> Table:
+    pairs = [
+        ("fprop/4100_deep", "fprop/4096_deep", "tflop_s"),
+        ("fprop/4099_deep", "fprop/4096_deep", "tflop_s"),
+        ("fprop/shifted", "fprop/4096_deep", "tflop_s"),
+        ("dgrad/shifted", "dgrad/unshifted", "tflop_s"),
+        ("wgrad/shifted", "wgrad/unshifted", "tflop_s"),
+        ("fprop_fp8/3080_deep", "fprop_fp8/3072_deep", "tflop_s"),
+        ("wgrad/512x512", "wgrad/2048x2048", "tflop_s"),
+        ("fprop/16_rows_2048_wide", "fprop/16_rows_16896_wide", "gb_s"),
+        ("fprop/8192_groups_of_8", "fprop/128_groups_of_8", "gb_s"),
+    ]
+    yield "Input", "µs", "Neighbour", "µs", "Ratio", "Of"
+    for name, neighbour, rate in pairs:
+        own, other = results[name][OURS], results[neighbour][OURS]
+        ratio, unit = f"{own[rate] / other[rate]:.2f}", "GB/s" if rate == "gb_s" else "TFLOP/s"
+        yield f"`{name}`", own["us"], f"`{neighbour}`", other["us"], ratio, unit
+
+
 def layer(results: dict[str, Rows]) -> Table:
     yield "Workload", "Run by", "µs", "TFLOP/s", "Peak, MiB", "Of that, activations", "Over the peer"
     for name, rows in results.items():
@@ -154,6 +173,7 @@ def main() -> None:
     page = re.sub(r"(<!-- awkward -->\n)(\|.*\n)*", rf"\g<1>{markdown(awkward(measured))}", page)
     page = re.sub(r"(<!-- serving -->\n)(\|.*\n)*", rf"\g<1>{markdown(serving(measured))}", page)
     page = re.sub(r"(<!-- pytorch -->\n)(\|.*\n)*", rf"\g<1>{markdown(pytorch(measured))}", page)
+    page = re.sub(r"(<!-- awkward_gemm -->\n)(\|.*\n)*", rf"\g<1>{markdown(awkward_gemm(measured))}", page)
     for table in (memory, gemm, layer):
         page = re.sub(rf"(<!-- {table.__name__} -->\n)(\|.*\n)*", rf"\g<1>{markdown(table(results))}", page)
     (DOCS / "benchmarks.md").write_text(page)

@@ -9,7 +9,7 @@ use fusewire_core::{DType, Device, Result, ensure};
 /// The output columns of every tile.
 pub(crate) const BLOCK_N: usize = 128;
 /// What `Spares` in `realign.cuh` has for each row.
-pub(crate) const SPARE_BYTES: usize = 17;
+pub(crate) const SPARE_BYTES: usize = 18;
 pub(crate) const BOX: usize = TensorMap::BOX_ROWS * TensorMap::BOX_BYTES;
 
 /// Which product is taken.

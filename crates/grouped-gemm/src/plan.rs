@@ -7,7 +7,7 @@ use fusewire_core::{DType, Device};
 
 use crate::config::{Backend, Config, Pass, Problem};
 use crate::expansion::Expansion;
-use crate::schedule::{self, SLICE_SUMS_BYTES, SPLIT_ROWS};
+use crate::schedule;
 
 /// What a product will launch, from [`GroupedGemm::plan`](crate::GroupedGemm::plan). It prints as the kernel, its
 /// tiles, its epilogue, and what kept it from a faster one.
@@ -134,10 +134,8 @@ impl Request {
             return None;
         }
         let slices = Some(schedule::slices(&self.problem, &self.device)).filter(|&slices| slices > 1)?;
-        let config = Config { tile_rows: SPLIT_ROWS, cluster: 1, stages: 4, ..self.own_config() };
-        let mut request = Self { config: Some(config), ..*self };
-        request.device.shared_bytes -= SLICE_SUMS_BYTES;
-        Some(Plan { slices, ..request.whole_plan() })
+        let kernel = Choice::Hopper(schedule::split_config(self.own_config()), Epilogue::DirectStore);
+        (!self.must_halve(kernel) && !self.quantizes).then_some(Plan { kernel, slices, ..Plan::NOTHING })
     }
 
     fn whole_plan(&self) -> Plan {
@@ -229,7 +227,8 @@ impl Request {
     /// The highest FP8 tiles apply a bias, and the scales of B's lines, in another order than the rest do.
     fn most_tile_rows(&self) -> usize {
         let is_fp8 = self.problem.dtype.bits() == 8;
-        if self.batch_invariant && is_fp8 && (self.bias || self.b_line_scales) { 192 } else { 256 }
+        let next_highest = if self.hopper_realigns() { 128 } else { 192 };
+        if self.batch_invariant && is_fp8 && (self.bias || self.b_line_scales) { next_highest } else { 256 }
     }
 
     /// Whether the epilogue has room for the boxes that TMA needs to store the output.
@@ -402,6 +401,17 @@ mod tests {
             assert!(!plan.is_fallback() && plan.separate_swiglu, "{plan}");
             assert!(plan.to_string().ends_with(&format!("realigning loads, because {obstacle}")), "{plan}");
         }
+    }
+
+    #[test]
+    fn a_batch_invariant_product_keeps_one_order_of_its_sums() {
+        let invariant = Request { batch_invariant: true, bias: true, ..request(DType::E4M3) };
+        let unaligned = Request { loads: Some(Obstacle::Unaligned("x")), ..invariant };
+        assert_eq!(unaligned.plan().config().unwrap().tile_rows, 128);
+
+        let problem = Problem::new(Pass::Forward, DType::E4M3, 1, 16, 2048, 7168);
+        assert_eq!(Request { problem, ..invariant }.plan().slices, 1);
+        assert!(Request { problem, batch_invariant: false, ..invariant }.plan().slices > 1);
     }
 
     #[test]

@@ -3,12 +3,7 @@
 use fusewire_core::Device;
 use fusewire_core::kernel::TensorMap;
 
-use crate::config::{BLOCK_N, Pass, Problem};
-
-/// The height of tiles that are split along K.
-pub(crate) const SPLIT_ROWS: usize = 128;
-/// `SliceSums` in `hopper/split_k.cuh`.
-pub(crate) const SLICE_SUMS_BYTES: usize = SPLIT_ROWS * BLOCK_N * size_of::<f32>();
+use crate::config::{BLOCK_N, Config, Pass, Problem};
 
 /// The most SMs in a GPC. A cluster stays within one.
 const GPC_SMS: usize = 18;
@@ -17,11 +12,22 @@ const MOST_SLICES: usize = 8;
 /// Adding up the slices takes about as long as this many k-blocks.
 const REDUCTION_K_BLOCKS: usize = 12;
 
+/// The tiles of a product that is split along K, where `whole` would be its config otherwise.
+pub(crate) fn split_config(whole: Config) -> Config {
+    let (tile_rows, stages) = if whole.tile_rows == 64 { (64, 7) } else { (128, 4) };
+    Config { tile_rows, cluster: 1, stages, ..whole }
+}
+
+/// `SliceInbox` in `hopper/split_k.cuh`.
+pub(crate) fn inbox_bytes(config: Config) -> usize {
+    (config.tile_rows + MOST_SLICES) * BLOCK_N * size_of::<f32>()
+}
+
 /// The slices to cut K into: as many as let all tiles run at once, unless adding them up would cost more than it saves.
 pub(crate) fn slices(problem: &Problem, device: &Device) -> usize {
     let (rows, cols, k) = problem.typical_product();
     let groups = if problem.pass == Pass::Wgrad { problem.groups } else { problem.groups.min(problem.rows) };
-    let tiles = rows.div_ceil(SPLIT_ROWS).saturating_mul(cols.div_ceil(BLOCK_N)).saturating_mul(groups);
+    let tiles = rows.div_ceil(128).saturating_mul(cols.div_ceil(BLOCK_N)).saturating_mul(groups);
     let k_blocks = k.div_ceil(TensorMap::BOX_BYTES / problem.dtype.bytes(1));
     let pays = |slices: usize| k_blocks.div_ceil(slices) + REDUCTION_K_BLOCKS < k_blocks;
     let most =

@@ -11,7 +11,7 @@ use crate::codes::CodesRecord;
 use crate::config::{BLOCK_N, BOX, Config, Pass, Problem, SPARE_BYTES};
 use crate::expansion::{Expansion, Format};
 use crate::plan::{Choice, Epilogue, Obstacle, Plan, Request};
-use crate::schedule::SLICE_SUMS_BYTES;
+use crate::schedule;
 use crate::swiglu::{self, Form, SwigluRecord};
 
 /// `Operand` in `operand.cuh`.
@@ -237,7 +237,7 @@ impl Hopper {
     fn trailing_bytes(&self) -> usize {
         match self {
             Self { realigns: true, config, .. } => config.spare_bytes(),
-            Self { splits_k: true, .. } => SLICE_SUMS_BYTES,
+            Self { splits_k: true, config, .. } => schedule::inbox_bytes(*config),
             _ => 0,
         }
     }
@@ -440,10 +440,14 @@ fn expanding(products: &[Product]) -> Vec<(Product, usize)> {
     ways.into_iter().filter_map(product).collect()
 }
 
-/// A problem that is split along K.
-fn one_deep_tile(pass: Pass, dtype: DType) -> Problem {
-    let extent = |of_k: Pass| if pass == of_k { 1 << 16 } else { 128 };
-    Problem::new(pass, dtype, 1, extent(Pass::Wgrad), extent(Pass::Dgrad), extent(Pass::Forward))
+/// A problem that is split along K, with one tile of `rows`.
+fn one_deep_tile(pass: Pass, dtype: DType, rows: usize) -> Problem {
+    const DEEP: usize = 1 << 16;
+    match pass {
+        Pass::Forward => Problem::new(pass, dtype, 1, rows, BLOCK_N, DEEP),
+        Pass::Dgrad => Problem::new(pass, dtype, 1, rows, DEEP, BLOCK_N),
+        Pass::Wgrad => Problem::new(pass, dtype, 1, DEEP, rows, BLOCK_N),
+    }
 }
 
 /// The variants of this crate's kernels that `arch` can have.
@@ -462,7 +466,8 @@ pub fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
             let plain = Request::plain(problem.gathered(storages[0] == Storage::Gathered), Device::H100);
             let request = Request { b_line_scales, output: dtypes[2], gelu, accumulate, swiglu, ..plain };
             let unaligned = Request { loads: Some(Obstacle::Unaligned("x")), ..request };
-            let few_tiles = Request { problem: one_deep_tile(pass, dtypes[0]), swiglu: None, ..request };
+            let few_tiles =
+                Request { problem: one_deep_tile(pass, dtypes[0], tokens), swiglu: None, ..request };
             for plan in [unaligned, few_tiles, request].map(|request| request.plan()) {
                 let kernel = Hopper::of(product, &plan, &Device::H100).filter(|_| !plan.separate_swiglu);
                 if let Some(kernel) = kernel.filter(|kernel| !hopper[first..].contains(kernel)) {

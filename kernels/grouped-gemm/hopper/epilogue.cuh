@@ -6,7 +6,7 @@
 //   store(p, tile)        exists once, and does the rest. It takes the subtiles in the order of `subtile_of`.
 //                         One that READS_SAVED also gets the consumer's `StageReader`
 //
-// A step that works on single elements of any output goes into `DirectStoreBuffer::store`. A fast one derives from
+// A step that works on single elements of any output goes into `ElementStore`. A fast one derives from
 // `TmaStoreEpilogue`: `stage` gives it a subtile as rounded rows in shared memory, to read back or to `store_subtile`.
 // It needs a value of `Epilogue` here and in `plan.rs`, and a place in `hopper_gemm.cu`.
 #pragma once

@@ -1,94 +1,96 @@
 // The warpgroup that loads both operands where TMA cannot address one of them: see `realign.cuh`. Each warp takes every
-// fourth half of a box, and shifts one k-block into place while the next ones are in flight.
+// fourth half of a box. It shifts one k-block into place while a later one is in flight, part by part, which keeps L2
+// busy meanwhile.
 #pragma once
-#include "grouped-gemm/hopper/shared_storage.cuh"
+#include "grouped-gemm/hopper/tile_queue.cuh"
 #include "grouped-gemm/realign.cuh"
 
-// Those of each stage follow `SharedStorage`.
-struct StageSpares {
-  Spares a[BLOCK_M / WARP], b[BLOCK_N / WARP];
-};
+// Those of each stage follow `SharedStorage`, in the order of its boxes.
+using StageSpares = Spares[(BLOCK_N + BLOCK_M) / WARP];
 static_assert(!REALIGNS || sizeof(SharedStorage) + STAGES * sizeof(StageSpares) <= SHARED_BYTES);
 
-// A consumer holds a stage until the next one is full, so two stages are never in flight.
-constexpr u32 IN_FLIGHT = STAGES - 2;
-
-// One warp's share of an operand of a tile, which has up to LINES of them from `first_line` on.
-template <class Traits, u32 LINES> class UnalignedLoader {
- public:
-  DEVICE UnalignedLoader(const Source<Traits>& source, u32 warp, u32 first_line, u32 lines)
-      : source(source), warp(warp), first_line(first_line), lines(lines) {}
-
-  // Starts loading where Gathered rows lie, for the `copy` at `k`.
-  DEVICE void fetch_indices(u32 k) {
-    UNROLL for (u32 turn = 0; Traits::GATHERED && turn < TURNS; ++turn) {
-      indices[turn] = source.index_of(row_at(turn, k) + lane_id());
-    }
-  }
-
-  DEVICE void copy(Box* boxes, Spares* spares, u32 k) const {
-    NO_UNROLL for (u32 turn = 0; turn < TURNS && line_at(turn) < lines; ++turn) {
-      const u32 col = Traits::K_MAJOR ? k : first_line + line_at(turn), index = turn ? indices[TURNS - 1] : indices[0];
-      UnalignedRows<Traits>(boxes, spares, half_at(turn)).copy(source, row_at(turn, k), index, col);
-    }
-  }
-
-  DEVICE void realign(Box* boxes, Spares* spares) const {
-    NO_UNROLL for (u32 turn = 0; turn < TURNS && line_at(turn) < lines; ++turn) {
-      UnalignedRows<Traits>(boxes, spares, half_at(turn)).realign();
-    }
-  }
-
- private:
-  static constexpr u32 TURNS = ceil_div(LINES, WARPGROUP);
-  static_assert(TURNS <= 2);
-
-  DEVICE u32 half_at(u32 turn) const { return turn * REALIGNING_WARPS + warp; }
-  DEVICE u32 line_at(u32 turn) const { return Traits::K_MAJOR ? half_at(turn) * WARP : half_at(turn) / 2 * BOX_ROWS; }
-  DEVICE u32 row_at(u32 turn, u32 k) const {
-    return Traits::K_MAJOR ? first_line + line_at(turn) : k + warp % 2 * WARP;
-  }
-
-  const Source<Traits> source;
-  const u32 warp, first_line, lines;
-  u32 indices[TURNS] = {};
-};
-
 template <class TraitsA, class TraitsB> class UnalignedProducer {
+  // A warp has one part of B, and one or two of A.
+  static constexpr u32 PARTS = 1 + BLOCK_M / WARPGROUP;
+  // Of the other two stages, one is being shifted and one multiplied.
+  static constexpr u32 IN_FLIGHT = STAGES - 2;
+  static constexpr u32 CHUNKS_AT_ONCE = PROMOTES ? ROW_CHUNKS / 2 : ROW_CHUNKS;
+
  public:
   DEVICE UnalignedProducer(SharedStorage& shared, u32 warp)
-      : spares(reinterpret_cast<StageSpares*>(&shared + 1)), warp(warp) {}
+      : shared(shared), spares(reinterpret_cast<StageSpares*>(&shared + 1)), warp(warp) {}
 
-  DEVICE void load(const Params& p, SharedStorage& shared, const WorkTile& tile) {
-    const Problem& problem = tile.problem;
-    UnalignedLoader<TraitsA, BLOCK_M> a({p, p.a, problem, problem.m}, warp, tile.row, tile.rows);
-    UnalignedLoader<TraitsB, BLOCK_N> b({p, p.b, problem, problem.n}, warp, tile.col,
-                                        left_of(problem.n, tile.col, BLOCK_N));
-    a.fetch_indices(k_at(tile, 0)), b.fetch_indices(k_at(tile, 0));
-
-    NO_UNROLL for (u32 i = 0, landed = filling.index; i < k_blocks_of(tile) + IN_FLIGHT; ++i) {
-      if (i < k_blocks_of(tile)) {
-        shared.stage_pipeline.producer_acquire(filling);
-        b.copy(shared.stages[filling.index].b, spares[filling.index].b, k_at(tile, i));
-        a.copy(shared.stages[filling.index].a, spares[filling.index].a, k_at(tile, i));
-        filling.advance();
-        if (!A::K_MAJOR) a.fetch_indices(k_at(tile, i + 1)), b.fetch_indices(k_at(tile, i + 1));
-      }
-      commit_copies();
-      if (i < IN_FLIGHT) continue;
-
-      await_copies<IN_FLIGHT>();
-      __syncwarp();
-      b.realign(shared.stages[landed].b, spares[landed].b);
-      a.realign(shared.stages[landed].a, spares[landed].a);
-      fence_async_shared();
-      arrive_as_warp(shared.stage_pipeline.full[landed]);
-      landed = landed + 1 < STAGES ? landed + 1 : 0;
+  // Copies stay in flight from tile to tile. Behind short tiles, though, the queue could wait for those very k-blocks.
+  DEVICE void run(const Params& p) {
+    TileQueue queue(shared);
+    for (bool is_open = true; is_open;) {
+      WorkTile tile;
+      is_open = queue.pop(tile);
+      if (is_open) load(p, tile);
+      if (!is_open || k_blocks_of(tile) < IN_FLIGHT) drain(p);
     }
   }
 
  private:
+  DEVICE void load(const Params& p, const WorkTile& tile) {
+    const Problem& problem = tile.problem;
+    const Source<TraitsA> source_a(p, p.a, problem, problem.m);
+    const Source<TraitsB> source_b(p, p.b, problem, problem.n);
+    const u32 first_k = k_at(tile, 0);
+    RowCopier<TraitsB> b(source_b, warp, tile.col, problem.n - tile.col, first_k);
+    RowCopier<TraitsA> upper(source_a, warp, tile.row, tile.rows, first_k);
+    RowCopier<TraitsA> lower(source_a, REALIGNING_WARPS + warp, tile.row, tile.rows, first_k);
+    const auto for_each_part = [&](auto step) {
+      step(0, b), step(1, upper);
+      if constexpr (PARTS > 2) step(2, lower);
+    };
+    for_each_part([&](u32, auto& copier) { copier.fetch_index(first_k); });
+
+    NO_UNROLL for (u32 i = 0; i < k_blocks_of(tile); ++i) {
+      const bool shifts = in_flight == IN_FLIGHT;
+      RowNote notes[PARTS];
+      UNROLL for (u32 part = 0; part < PARTS; ++part) notes[part] = shifts ? place(oldest, part).note() : RowNote{};
+      shared.stage_pipeline.producer_acquire(filling);
+      for_each_part([&](u32 part, auto& copier) {
+        copier.copy(place(filling.index, part), k_at(tile, i)), commit_copies();
+        if (!A::K_MAJOR) copier.fetch_index(k_at(tile, i + 1));
+        await_copies<PARTS * IN_FLIGHT>(), __syncwarp();
+        shift_rows<CHUNKS_AT_ONCE>(place(oldest, part), notes[part], any_shift(p, part));
+      });
+      filling.advance(), ++in_flight;
+      if (shifts) hand_over();
+    }
+  }
+
+  DEVICE void drain(const Params& p) {
+    await_copies<0>(), __syncwarp();
+    while (in_flight > 0) {
+      NO_UNROLL for (u32 part = 0; part < PARTS; ++part) {
+        shift_rows<CHUNKS_AT_ONCE>(place(oldest, part), place(oldest, part).note(), any_shift(p, part));
+      }
+      hand_over();
+    }
+  }
+
+  DEVICE void hand_over() {
+    fence_async_shared();
+    arrive_as_warp(shared.stage_pipeline.full[oldest]);
+    oldest = oldest + 1 < STAGES ? oldest + 1 : 0, --in_flight;
+  }
+
+  // FP8 has no registers for the branches that leave steps out.
+  static DEVICE u32 any_shift(const Params& p, u32 part) {
+    if (PROMOTES) return NONE;
+    return part == 0 ? any_shift_of<TraitsB>(p.b) : any_shift_of<TraitsA>(p.a);
+  }
+
+  DEVICE RowsPlace place(u32 stage, u32 part) const {
+    return {reinterpret_cast<Box*>(&shared.stages[stage]), spares[stage], part * REALIGNING_WARPS + warp};
+  }
+
+  SharedStorage& shared;
   StageSpares* const spares;
   const u32 warp;
   PipelineState<STAGES> filling;
+  u32 oldest = 0, in_flight = 0;  // the stage of the first k-block that is not yet shifted, and how many those are
 };

@@ -9,11 +9,12 @@ class Mainloop16 {
 
   DEVICE Mainloop16(SharedStorage& shared, u32 consumer) : stages(shared), consumer(consumer) {}
 
-  // One k-block is always in flight while the one before it is released.
+  // One k-block is always in flight while the one before it is released. But realigning loads are slower than the
+  // tensor core, and must not wait for their next stage.
   template <u32 COUNT> DEVICE void multiply(const WorkTile& tile, float (&accumulators)[COUNT]) {
     const Subtile first = subtile_of(consumer, 0, 2 * COUNT);
     stages.wait();
-    if constexpr (A::K_MAJOR || SPLITS_K) {
+    if constexpr (A::K_MAJOR || SPLITS_K || REALIGNS) {
       stages.issue<COUNT, true>(accumulators, first, 0);
     } else {
       // Instructions that would meet only leading zeros are left out.
@@ -24,11 +25,11 @@ class Mainloop16 {
     wgmma_commit();
     NO_UNROLL for (u32 i = 1; i < k_blocks_of(tile); ++i) {
       const u32 before = stages.advance();
+      if (REALIGNS) wgmma_wait<0>(), stages.release(before);
       stages.wait();
       stages.issue<COUNT, false>(accumulators, first, 1);
       wgmma_commit();
-      wgmma_wait<1>();
-      stages.release(before);
+      if (!REALIGNS) wgmma_wait<1>(), stages.release(before);
     }
     wgmma_wait<0>();
     fence_operands<COUNT>(accumulators);

@@ -21,15 +21,17 @@ template <class Promotion> class MainloopFp8 {
     if (!SPARE_REGISTERS) partial = {}, promotion = {};
     stages.wait();
     _Pragma("unroll UNROLLED") for (u32 left = k_blocks_of(tile); left > 0; --left) {
-      take_turns<0>(accumulators, left > 1);
+      take_turns<0>(accumulators, left > 1 && !REALIGNS);
       stages.release_scales();
+      // Realigning loads are the slower side, so they get a stage back before the next is waited for.
+      if (REALIGNS && left > 1) stages.wait();
     }
   }
 
   StageReader stages;
 
  private:
-  // Takes the turns from the INDEX-th on. `continues` is whether the tile has another k-block.
+  // Takes the turns from the INDEX-th on. `continues` is whether to wait for another k-block meanwhile.
   template <u32 INDEX, u32 COUNT> DEVICE void take_turns(float (&accumulators)[COUNT], bool continues) {
     constexpr u32 FIRST = INDEX * Promotion::TURN;
     constexpr bool IS_LAST = COUNT - FIRST <= Promotion::TURN;

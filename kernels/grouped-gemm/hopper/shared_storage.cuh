@@ -65,7 +65,7 @@ struct SharedStorage {
   Pipeline<STAGES> stage_pipeline;
   Pipeline<SCALE_STAGES> scale_pipeline;  // only its empty barriers are used
   Pipeline<2> tile_pipeline;
-  Barrier slice_barriers[2];
+  Pipeline<1> slice_pipeline;
   Barrier source_full[CONSUMERS];  // for an epilogue that loads into its boxes
   WorkTile tiles[2];
   Barrier gathered[RELAYS ? STAGES : 1];  // this block's part of a stage has landed
@@ -79,7 +79,7 @@ struct SharedStorage {
     if (PROMOTES) scale_pipeline.init(1, CONSUMER_WARPS);
     tile_pipeline.init(1, 1 + LOADER_WARPS + REALIGNING_WARPS + CONSUMER_WARPS);
     if (EXCHANGES_MAXIMA) maxima.pipeline.init(1, CONSUMER_WARPS);
-    if (SPLITS_K) UNROLL for (Barrier& barrier : slice_barriers) barrier.init(slices() * CONSUMER_WARPS);
+    if (SPLITS_K) slice_pipeline.init(1, slices() * CONSUMER_WARPS);
     if (ACCUMULATE) UNROLL for (Barrier& barrier : source_full) barrier.init(1);
     Barrier::publish();
   }

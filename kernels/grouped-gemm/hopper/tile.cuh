@@ -20,9 +20,6 @@ constexpr bool SWAP_AB = !PROMOTES || BLOCK_M < 256;
 // Tiles are multiples of this high. Only token counts are ragged enough to be worth a mainloop for every 16 rows.
 constexpr u32 M_STEP = SWAP_AB && PASS != Pass::Wgrad ? 16 : BOX_ROWS;
 
-// What 16-bit results are rounded to.
-using Half = Either<is_same<OUT_TYPE, F16>, F16, BF16>;
-
 enum class Epilogue { DirectStore, TmaStore, Swiglu, SwigluCodes };
 
 // Whether the epilogue computes gated units, of which a tile then has 64.

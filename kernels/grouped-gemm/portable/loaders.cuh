@@ -73,42 +73,35 @@ template <class Traits> class AlignedLoader {
   u32 indices[RUN];
 };
 
-// For rows that start at any element. It has one k-block in flight, of which four warps take 32 rows each.
+// For rows that start at any element. Four warps take 32 rows each.
 template <class Traits, u32 FIRST_WARP> class RealigningLoader {
+  static constexpr u32 PARTS = TILE / WARP;
+
  public:
   struct Stage : BoxStage {
-    Spares spares[TILE / WARP];
+    Spares spares[PARTS];
   };
 
   DEVICE RealigningLoader(const Params& p, const Operand& operand, const Problem& problem, u32 first_line, u32 end_line)
-      : source(p, operand, problem, end_line), first_line(first_line) {
-    fetch_index(0);
+      : copier({p, operand, problem, end_line}, part(), first_line, end_line - first_line, 0) {
+    if (takes_part()) copier.fetch_index(0);
   }
 
   DEVICE void copy(Stage& stage, u32 k_block) {
     if (!takes_part()) return;
-    const auto [row, col] = BoxOrigin<Traits>(first_line, k_block, quarter() * WARP);
-    rows_of(stage).copy(source, row, index, col);
-    if (!Traits::K_MAJOR) fetch_index(k_block + 1);
+    copier.copy(place_in(stage), k_block * BLOCK_K);
+    if (!Traits::K_MAJOR) copier.fetch_index((k_block + 1) * BLOCK_K);
   }
 
   DEVICE void finish(Stage& stage) {
     __syncwarp();
-    if (takes_part()) rows_of(stage).realign();
+    if (takes_part()) shift_rows<2>(place_in(stage), place_in(stage).note(), NONE);
   }
 
  private:
-  static DEVICE u32 quarter() { return warp_id() - FIRST_WARP; }
-  static DEVICE bool takes_part() { return WARPS == TILE / WARP || quarter() < TILE / WARP; }
+  static DEVICE u32 part() { return warp_id() - FIRST_WARP; }
+  static DEVICE bool takes_part() { return WARPS == PARTS || part() < PARTS; }
+  static DEVICE RowsPlace place_in(Stage& stage) { return {stage.boxes, stage.spares, part()}; }
 
-  DEVICE UnalignedRows<Traits> rows_of(Stage& stage) const { return {stage.boxes, stage.spares, quarter()}; }
-
-  DEVICE void fetch_index(u32 k_block) {
-    if (!Traits::GATHERED || !takes_part()) return;
-    index = source.index_of(BoxOrigin<Traits>(first_line, k_block, quarter() * WARP).row + lane_id());
-  }
-
-  const Source<Traits> source;
-  const u32 first_line;
-  u32 index = 0;
+  RowCopier<Traits> copier;
 };

@@ -28,7 +28,7 @@ template <class PolicyA, class PolicyB, u32 DEPTH> class Mainloop {
   DEVICE Mainloop(const Params& p, Stages& stages, const WorkTile& tile)
       : tensor_scales(p, tile.problem),
         stages(stages),
-        k_blocks(ceil_div(tile.problem.k, BLOCK_K)),
+        k(tile.problem.k),
         load_a(p, p.a, tile.problem, tile.row, tile.problem.m),
         load_b(p, p.b, tile.problem, tile.col, tile.problem.n),
         read_a(warp_row()),
@@ -48,11 +48,13 @@ template <class PolicyA, class PolicyB, u32 DEPTH> class Mainloop {
     Stage *current = &stages[0], *vacant = &stages[DEPTH - 1];
     await(*current);
     Step step = read<STRIPS>(*current, 0);
-    NO_UNROLL for (u32 k_block = 0; k_block < k_blocks; ++k_block) {
+    NO_UNROLL for (u32 k_block = 0; k_block < ceil_div(k, BLOCK_K); ++k_block) {
       Accumulators partial = {};
       if (tensor_scales.turns_at(k_block * BLOCK_K)) change_unit(accumulators);
       if (PROMOTES && STRIPS > 0) promotion.fetch(k_block);
       UNROLL for (u32 index = 0; index < STEPS; ++index) {
+        // Token counts are ragged, and half of their last k-block is often zeros.
+        if (PASS == Pass::Wgrad && !PROMOTES && index == STEPS / 2 && k <= k_block * BLOCK_K + BLOCK_K / 2) break;
         if (index == STEPS - 1) {
           vacant = current;
           current = current == &stages[DEPTH - 1] ? &stages[0] : current + 1;
@@ -116,7 +118,7 @@ template <class PolicyA, class PolicyB, u32 DEPTH> class Mainloop {
   }
 
   Stages& stages;
-  const u32 k_blocks;
+  const u32 k;
   LoaderA load_a;
   LoaderB load_b;
   const ReaderA read_a;

@@ -129,7 +129,7 @@ mod gpu {
         buffers.results()
     }
 
-    /// The first shape runs on TMA with a fused SwiGLU, and the second on the portable kernel.
+    /// The first shape runs on TMA with a fused SwiGLU, and the second on realigning loads.
     fn check(dtype: DType, fp8: bool, overflows: &[Overflow]) {
         for (hidden, inner, placement) in [(256, 192, Placement::Dense), (131, 67, Placement::Shifted)] {
             let problem = problem(dtype, hidden, inner);
