@@ -2,7 +2,7 @@
 
 use fusewire_core::jit::{Arch, Unit};
 use fusewire_core::kernel::Coverage;
-pub use fusewire_grouped_gemm::CutlassInstance;
+pub use fusewire_grouped_gemm::{CutlassInstance, first_release_successors};
 
 /// The variants that `arch` can have, family by family.
 pub fn units(arch: Arch, coverage: Coverage) -> Vec<Unit> {

@@ -35,6 +35,7 @@ mod codes;
 mod config;
 mod cutlass;
 mod expansion;
+mod first_release;
 mod gemm;
 mod launch;
 mod operand;
@@ -51,6 +52,8 @@ pub use config::{Backend, Config, Pass, Problem};
 pub use cutlass::instance::Instance as CutlassInstance;
 #[cfg(feature = "cutlass")]
 pub use cutlass::workspace::{cutlass_workspace, cutlass_workspace_len};
+#[doc(hidden)]
+pub use first_release::first_release_successors;
 pub use fusewire_core::types::*;
 pub use fusewire_core::{
     Activation, Clamp, Device, Direction, Grouping, LAYOUT_FORMAT, Layout, Nonlinearity, Part, Quantized,

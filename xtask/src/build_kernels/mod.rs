@@ -1,6 +1,5 @@
 //! `cargo xtask build-kernels`
 
-mod first_gemm;
 mod plan;
 mod recording;
 mod report;

@@ -93,8 +93,12 @@ impl Selection {
 
     /// The variants that were asked for by name, if any were.
     fn named(&self, known: &[Unit]) -> Result<Option<Vec<Unit>>> {
-        let mut units: Vec<Unit> =
-            self.kernel.iter().map(|name| recording::parse(name, known)).collect::<Result<_>>()?;
+        let mut units: Vec<Unit> = self
+            .kernel
+            .iter()
+            .map(|name| recording::resolve(name, known))
+            .collect::<Result<Vec<_>>>()?
+            .concat();
         for path in &self.recorded {
             units.extend(recording::read(path, known)?);
         }

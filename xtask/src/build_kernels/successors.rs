@@ -9,28 +9,24 @@ const FIRST_LAYER_CAST: &str = "transpose/cast.cu [INPUT=BF16 OUTPUT=E4M3 FUSION
 
 /// The names that `name` stands for in `recording`.
 pub fn of(name: &str, recording: &str) -> Vec<String> {
-    let mut names = of_gemm(name).unwrap_or_else(|| of_cast(name, recording));
-    if name.contains("hopper_gemm.cu") && name.contains(" R_INPUT=") {
-        names.extend(with_shared_gather(name));
-        names.extend(recording.contains(FIRST_LAYER).then(|| in_the_layer(name)).flatten());
+    if !is_first_gemm(name) {
+        return of_cast(name, recording);
     }
-    names
+    let of_layer = recording.contains(FIRST_LAYER).then(|| in_the_layer(name)).flatten();
+    [name.to_string()].into_iter().chain(of_layer).collect()
+}
+
+/// Whether `name` is a GEMM in the first release's words. Its crate knows which of today's kernels those stand for.
+pub fn is_first_gemm(name: &str) -> bool {
+    name.contains("_gemm.cu") && name.contains(" R_INPUT=")
 }
 
 fn value_of<'a>(name: &'a str, constant: &str) -> &'a str {
     name.split([' ', '[', ']']).find_map(|pair| pair.strip_prefix(constant)?.strip_prefix('=')).unwrap_or("")
 }
 
-fn with(name: &str, changes: &[(&str, &str)]) -> String {
-    changes.iter().fold(name.into(), |name, (constant, value)| {
-        name.replace(&format!(" {constant}={}", value_of(&name, constant)), &format!(" {constant}={value}"))
-    })
-}
-
-/// The first release had no cluster where the first input is gathered.
-fn with_shared_gather(name: &str) -> Option<String> {
-    let can_share = value_of(name, "R_STORAGE") == "Storage::Gathered" && value_of(name, "TILE_ROWS") != "64";
-    can_share.then(|| with(name, &[("CLUSTER", "2")]))
+fn with(name: &str, constant: &str, value: &str) -> String {
+    name.replace(&format!(" {constant}={}", value_of(name, constant)), &format!(" {constant}={value}"))
 }
 
 /// What the layer has in place of one of its first products. It now gathers where it copied, and casts in the epilogue.
@@ -39,33 +35,10 @@ fn in_the_layer(name: &str) -> Option<String> {
     {
         return None;
     }
-    if value_of(name, "R_INPUT") != "E4M3" {
-        return Some(with(name, &[("R_STORAGE", "Storage::Gathered")]));
-    }
-    let is_forward = value_of(name, "PASS") == "Pass::Forward";
-    let [rows, stages, bytes] = match (is_forward, value_of(name, "TILE_ROWS")) {
-        (true, "64") => ["64", "8", "232448"],
-        (true, "192") => ["192", "4", "199680"],
-        (_, "64" | "128") => ["128", "6", "232448"],
-        _ => ["256", "4", "232448"],
-    };
-    let cluster = if is_forward { "2" } else { value_of(name, "CLUSTER") };
-    let tiles = [("TILE_ROWS", rows), ("STAGES", stages), ("SHARED_BYTES", bytes), ("CLUSTER", cluster)];
-    Some(with(&with(name, &tiles), &[("EXIT", "Epilogue::SwigluCodes"), ("EXIT_BOXES", "2")]))
-}
-
-/// The first release's highest FP8 tiles with a scale for every line of B. Those scales now take 3 KiB more, and
-/// unless a config names four stages, there are three.
-fn of_gemm(name: &str) -> Option<Vec<String>> {
-    if !(name.contains(" C_LINE_SCALES=true ") && name.contains(" TILE_ROWS=256 ")) {
-        return None;
-    }
-    let bytes: u32 = name.split_once("SHARED_BYTES=")?.1.split(' ').next()?.parse().ok()?;
-    let sized =
-        |name: &str, now: u32| name.replace(&format!("SHARED_BYTES={bytes}"), &format!("SHARED_BYTES={now}"));
-    let three_stages = name.replace(" STAGES=4 ", " STAGES=3 ").replace("EXIT_BOXES=1", "EXIT_BOXES=2");
-    let chosen = name.contains(" STAGES=4 ").then(|| sized(&three_stages, 187_392));
-    Some(chosen.into_iter().chain([sized(name, bytes.saturating_add(3072))]).collect())
+    Some(match value_of(name, "R_INPUT") {
+        "E4M3" => with(name, "EXIT", "Exit::Codes"),
+        _ => with(name, "R_STORAGE", "Storage::Gathered"),
+    })
 }
 
 fn of_cast(name: &str, recording: &str) -> Vec<String> {
@@ -86,20 +59,4 @@ fn of_cast(name: &str, recording: &str) -> Vec<String> {
         names.push(name.replace("ROWWISE=true", "ROWWISE=false"));
     }
     names
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_highest_fp8_wgrad_gets_room_for_its_scales_under_every_config() {
-        let name = |stages, boxes, bytes| {
-            format!(
-                "[ C_LINE_SCALES=true TILE_ROWS=256 STAGES={stages} EXIT_BOXES={boxes} SHARED_BYTES={bytes} ]"
-            )
-        };
-        assert_eq!(of(&name(4, 1, 217_088), ""), [name(3, 2, 187_392), name(4, 1, 220_160)]);
-        assert_eq!(of(&name(3, 2, 184_320), ""), [name(3, 2, 187_392)]);
-    }
 }
