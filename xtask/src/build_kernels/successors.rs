@@ -29,10 +29,13 @@ fn with(name: &str, constant: &str, value: &str) -> String {
     name.replace(&format!(" {constant}={}", value_of(name, constant)), &format!(" {constant}={value}"))
 }
 
-/// What the layer has in place of one of its first products. It now gathers where it copied, and casts in the epilogue.
+/// What the layer may have in place of one of its first products. It has a new rule for when to gather and when to copy,
+/// and casts in the epilogue.
 fn in_the_layer(name: &str) -> Option<String> {
-    if value_of(name, "R_STORAGE") != "Storage::Packed" || value_of(name, "C_STORAGE") == "Storage::Gathered"
-    {
+    if name.contains("Storage::Gathered") {
+        return Some(name.replace("Storage::Gathered", "Storage::Packed"));
+    }
+    if value_of(name, "R_STORAGE") != "Storage::Packed" {
         return None;
     }
     Some(match value_of(name, "R_INPUT") {
