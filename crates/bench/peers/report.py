@@ -168,14 +168,10 @@ def main() -> None:
     measured = read([RESULTS])
     results = {name: measured[name] for name in WORKLOADS}
     page = (DOCS / "benchmarks.md").read_text()
-    page = re.sub(r"(<!-- training -->\n)(\|.*\n)*", rf"\g<1>{markdown(training(measured))}", page)
-    page = re.sub(r"(<!-- narrow -->\n)(\|.*\n)*", rf"\g<1>{markdown(narrow(measured))}", page)
-    page = re.sub(r"(<!-- awkward -->\n)(\|.*\n)*", rf"\g<1>{markdown(awkward(measured))}", page)
-    page = re.sub(r"(<!-- serving -->\n)(\|.*\n)*", rf"\g<1>{markdown(serving(measured))}", page)
-    page = re.sub(r"(<!-- pytorch -->\n)(\|.*\n)*", rf"\g<1>{markdown(pytorch(measured))}", page)
-    page = re.sub(r"(<!-- awkward_gemm -->\n)(\|.*\n)*", rf"\g<1>{markdown(awkward_gemm(measured))}", page)
-    for table in (memory, gemm, layer):
-        page = re.sub(rf"(<!-- {table.__name__} -->\n)(\|.*\n)*", rf"\g<1>{markdown(table(results))}", page)
+    of_workloads = [(table, results) for table in (memory, gemm, layer)]
+    of_all = [(table, measured) for table in (awkward, awkward_gemm, narrow, training, serving, pytorch)]
+    for table, lines in of_workloads + of_all:
+        page = re.sub(rf"(<!-- {table.__name__} -->\n)(\|.*\n)*", rf"\g<1>{markdown(table(lines))}", page)
     (DOCS / "benchmarks.md").write_text(page)
     chart(results)
 

@@ -30,6 +30,7 @@
 //! ```
 
 mod bind;
+mod catalogue;
 mod check;
 mod codes;
 mod config;
@@ -47,6 +48,8 @@ mod swiglu;
 mod variant;
 mod widen;
 
+#[doc(hidden)]
+pub use catalogue::catalogue;
 pub use config::{Backend, Config, Pass, Problem};
 #[doc(hidden)]
 pub use cutlass::instance::Instance as CutlassInstance;
@@ -63,6 +66,4 @@ pub use gemm::GroupedGemm;
 pub use operand::{Operand, Output};
 pub use plan::Plan;
 pub use swiglu::Swiglu;
-#[doc(hidden)]
-pub use variant::catalogue;
 pub use widen::workspace_len;
