@@ -68,13 +68,13 @@ DEVICE void check_offsets(const Groups& groups) {
 }
 
 // The rows of all groups together, once the offsets are mended. All threads of the block must call it.
-DEVICE Span covered_rows(const Groups& groups) {
-  __shared__ u32 of_warp[THREADS / WARP];
+template <u32 BLOCK> DEVICE Span covered_rows(const Groups& groups) {
+  __shared__ u32 of_warp[BLOCK / WARP];
   i32 largest = 0;
-  for (u32 index = threadIdx.x; index <= groups.count; index += THREADS) largest = max(largest, groups.offset(index));
+  for (u32 index = threadIdx.x; index <= groups.count; index += BLOCK) largest = max(largest, groups.offset(index));
   of_warp[warp_id()] = warp_max(largest);
   __syncthreads();
-  const u32 end = min(warp_max(of_warp[lane_id() % (THREADS / WARP)]), groups.rows);
+  const u32 end = min(warp_max(of_warp[lane_id() % (BLOCK / WARP)]), groups.rows);
   const u32 start = min(u32(max(groups.offset(0), 0)), end);
   return {start, end - start};
 }

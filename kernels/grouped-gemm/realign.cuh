@@ -46,10 +46,10 @@ class RowsPlace {
   Spares& spares;
 };
 
-// The bits that the shift of any row of an operand can have.
+// The bits that the shift of any row can have: all from the lowest up.
 template <class Traits> DEVICE u32 any_shift_of(const Operand& operand) {
-  const Matrix& buffer = operand.side.data;
-  return Traits::LISTED ? NONE : u32(reinterpret_cast<u64>(buffer.data) | buffer.pitch | operand.slab);
+  const u32 bits = u64(operand.side.data.data) | operand.side.data.pitch | operand.slab;
+  return Traits::LISTED ? NONE : bits | -bits;
 }
 
 // Moves some chunks down by `shift % 16` bytes, which leaves the last one undefined. Most pitches need only one or two

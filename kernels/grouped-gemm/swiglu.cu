@@ -39,7 +39,7 @@ DEVICE void take_units(const Swiglu& s, u32 row, u32 unit, float scale) {
 // A warp takes a row at a time, from the right. Interleaved gradients then land only where the product has been read.
 extern "C" __global__ __launch_bounds__(THREADS) void swiglu(const __grid_constant__ Params p) {
   await_earlier_kernels();
-  const Span all = covered_rows(p.groups);
+  const Span all = covered_rows<THREADS>(p.groups);
   for (u32 i = blockIdx.x * (THREADS / WARP) + warp_id(); i < all.rows; i += gridDim.x * (THREADS / WARP)) {
     const float scale = p.swiglu.scale(all.start + i);
     for (u32 end = round_up(Units::in_a_row(p.swiglu), 8 * WARP); end > 0; end -= 8 * WARP) {

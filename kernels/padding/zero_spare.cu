@@ -15,7 +15,7 @@ template <class Word> DEVICE void zero_row(u8* row, u64 bytes) {
 extern "C" __global__ __launch_bounds__(THREADS) void zero_spare(const __grid_constant__ Params p) {
   await_earlier_kernels();
   constexpr u32 WARPS = THREADS / WARP;
-  const Span covered = covered_rows(p.groups);
+  const Span covered = covered_rows<THREADS>(p.groups);
   for (u32 spare = blockIdx.x * WARPS + warp_id(); spare < p.out.rows - covered.rows; spare += gridDim.x * WARPS) {
     u8* row = p.out.row(spare < covered.start ? spare : spare + covered.rows);
     const bool is_aligned = (reinterpret_cast<u64>(row) | p.row_bytes) % sizeof(uint4) == 0;

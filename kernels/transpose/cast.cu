@@ -64,9 +64,20 @@ template <class T> DEVICE void quantize(const Params& p, const Job& job, const P
   }
 }
 
+// MXFP8 in both directions leaves too little of the 48 KiB that most GPUs allow. Its sums borrow the staging memory, which
+// it writes only after the barriers of `quantize_lines`.
+DEVICE LinePartials& memory_for_sums() {
+  if constexpr (S::MXFP8 && ROWWISE && COLUMNWISE) {
+    return *reinterpret_cast<LinePartials*>(Staging<OUTPUT>::memory());
+  } else {
+    __shared__ LinePartials sums;
+    return sums;
+  }
+}
+
 // A later kernel adds up the rows of tiles, in a fixed order.
 DEVICE void store_partial_sums(const Params& p, const Tile& tile, const PerLine& own) {
-  __shared__ LinePartials sums;
+  LinePartials& sums = memory_for_sums();
   sums.put<COLUMNS>(own);
   __syncthreads();
   float* const row = p.partial_sums + u64(tile.padded_row / TILE) * p.tiling.cols + tile.col;

@@ -1,7 +1,7 @@
 //! `fusewire._native`: the crates' operations on PyTorch's tensors. It links neither PyTorch nor CUDA.
 //!
-//! Python allocates the outputs. Each function here turns its tensors into [`Argument`](argument::Argument)s through
-//! an [`Operation`](operation::Operation), which then runs the kernels for CUDA tensors and the references for CPU
+//! Python allocates the outputs. Each function here turns its tensors into `Argument`s through
+//! an `Operation`, which then runs the kernels for CUDA tensors and the references for CPU
 //! tensors. `fusewire/_native.pyi` has the signatures.
 
 #![cfg(feature = "module")]

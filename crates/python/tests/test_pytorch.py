@@ -70,7 +70,8 @@ def test_compile_with_one_graph_for_every_batch(device: str, layer: Callable[...
         for got, wanted in zip(results, step(layer, inputs), strict=True):
             assert_near(got, wanted)
     with torch.no_grad():
-        assert_near(compiled(*inputs), results[0])
+        # Not the training pass's output: in FP8, decode leaves the tokens in BF16.
+        assert_near(compiled(*inputs), layer(*inputs))
 
 
 @each_layer

@@ -111,9 +111,25 @@ mod gpu {
         }
     }
 
+    /// Only Hopper has these epilogues. Elsewhere this asserts the refusal, which is all that there is to test.
+    fn is_refused_on_this_gpu() -> bool {
+        if Device::of(gpu().context()).unwrap().arch == Device::H100.arch {
+            return false;
+        }
+        let product = Product::new(Pass::Forward, 256, 256);
+        let mut saved = product.output(DType::BF16, 256);
+        let mut codes = product.codes(routed(128, Scaling::Block1x128), &[Rowwise]);
+        let refusal = product.with(Swiglu::forward(saved.view_mut())).run(&product.stream, codes.view_mut());
+        assert!(matches!(refusal, Err(Error::Unsupported(_))), "{refusal:?}");
+        true
+    }
+
     #[test]
     #[ignore = "needs a GPU"]
     fn the_forward_epilogue_gives_the_bytes_of_a_cast() {
+        if is_refused_on_this_gpu() {
+            return;
+        }
         // With 192 units, the last cluster has half a block of scales.
         [(256, 256), (256, 192), (192, 128), (64, 192)].into_par_iter().for_each(|(tile_rows, units)| {
             let (product, case) =
@@ -139,6 +155,9 @@ mod gpu {
     #[ignore = "needs a GPU"]
     fn the_backward_epilogue_gives_the_bytes_of_casts() {
         use Scaling::{Block1x128, Block128x128};
+        if is_refused_on_this_gpu() {
+            return;
+        }
         let cases: [(usize, usize, Scaling, &[Direction]); 4] = [
             (256, 256, Block1x128, Direction::BOTH),
             (256, 256, Block128x128, &[Columnwise]),

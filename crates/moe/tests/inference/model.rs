@@ -23,6 +23,7 @@ pub enum Storage {
 }
 
 /// One tensor of weights on the GPU.
+#[expect(clippy::large_enum_variant, reason = "a test has a few of these")]
 enum Weights {
     Plain(Guarded),
     Cast(Quantized<DeviceTensor>),
