@@ -19,8 +19,9 @@ Table = Iterator[Iterable[object]]
 
 
 def family(name: str) -> str:
-    op = WORKLOADS[name]["op"]
-    return "layer" if op.startswith("moe_layer") else "gemm" if re.match("fprop|dgrad|wgrad", op) else "memory"
+    if re.match("moe_layer|serve_|experts_|model_", name):
+        return "layer"
+    return "gemm" if re.match("fprop|dgrad|wgrad", WORKLOADS[name]["op"]) else "memory"
 
 
 def over(rows: Rows, peer: str | None) -> str:
@@ -68,7 +69,7 @@ def gemm(results: dict[str, Rows]) -> Table:
         if family(name) == "gemm":
             ours, rival = rows[OURS], fastest_rival(rows)
             others = (round(rows[p]["us"]) if p in rows else "" for p in (f"{OURS}-portable", f"{OURS}-cutlass"))
-            against = over(rows, "dense"), rival, over(rows, rival), target(name, rows)
+            against = over(rows, "dense"), rival or "", over(rows, rival), target(name, rows)
             yield f"`{name}`", ours["us"], ours["tflop_s"], *against, *others
 
 
@@ -149,10 +150,10 @@ def markdown(table: Table) -> str:
 
 def chart(results: dict[str, Rows]) -> None:
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": OURS, "font.size": 8})
-    figure, panels = pyplot.subplots(1, 2, figsize=(9, 4.6), layout="constrained")
-    titles = {"Padding, casts and transforms": ["memory"], "Grouped GEMM and the whole layer": ["gemm", "layer"]}
-    for panel, (title, families) in zip(panels, titles.items(), strict=True):
-        chosen = {name: rows for name, rows in results.items() if family(name) in families and fastest_rival(rows)}
+    figure, panels = pyplot.subplots(1, 3, figsize=(12, 4.6), layout="constrained")
+    titles = {"Padding, casts and transforms": "memory", "Grouped GEMM": "gemm", "Layers and models": "layer"}
+    for panel, (title, wanted) in zip(panels, titles.items(), strict=True):
+        chosen = {name: rows for name, rows in results.items() if family(name) == wanted and fastest_rival(rows)}
         ratios = [float(over(rows, fastest_rival(rows))) for rows in chosen.values()]
         bars = panel.barh([*chosen], ratios, color=["#2a78b5" if ratio >= 1 else "#d9822b" for ratio in ratios])
         panel.bar_label(bars, fmt="%.2f", padding=2)
@@ -166,14 +167,14 @@ def chart(results: dict[str, Rows]) -> None:
 
 def main() -> None:
     measured = read([RESULTS])
-    results = {name: measured[name] for name in WORKLOADS}
+    results = {name: measured[name] for name in WORKLOADS if OURS in measured[name]}
     page = (DOCS / "benchmarks.md").read_text()
     of_workloads = [(table, results) for table in (memory, gemm, layer)]
     of_all = [(table, measured) for table in (awkward, awkward_gemm, narrow, training, serving, pytorch)]
     for table, lines in of_workloads + of_all:
         page = re.sub(rf"(<!-- {table.__name__} -->\n)(\|.*\n)*", rf"\g<1>{markdown(table(lines))}", page)
     (DOCS / "benchmarks.md").write_text(page)
-    chart(results)
+    chart(results | {name: measured[name] for name in TARGETS})
 
 
 if __name__ == "__main__":
