@@ -77,7 +77,7 @@ fn run(command: &mut Command) -> Result<String, String> {
 
 fn padding(coverage: Coverage) -> Vec<Unit> {
     let all = fusewire_catalogue::units(Arch::HOPPER, coverage).into_iter();
-    all.filter(|unit| unit.source.entry() == "pad").collect()
+    all.filter(|unit| unit.source.file.path.starts_with("padding/")).collect()
 }
 
 #[test]

@@ -188,7 +188,7 @@ mod tests {
         let mut successors: HashMap<String, Vec<Unit>> = HashMap::new();
         let (passes, outputs) = ([Pass::Forward, Pass::Dgrad, Pass::Wgrad], [DType::BF16, DType::F32]);
         for case in 0..3000 {
-            let size = |prime: usize, most: usize| 1 + (case * prime % most >> (case / prime % 7));
+            let size = |prime: usize, most: usize| 1 + ((case * prime % most) >> (case / prime % 7));
             let (pass, output, is_aligned) = (passes[case % 3], outputs[case / 3 % 2], case / 6 % 4 > 0);
             let (groups, n, k) = (size(11, 67), 8 * size(13, 1009), 8 * size(17, 1013));
             let problem = Problem::new(pass, DType::BF16, groups, groups * size(19, 4001), n, k);
