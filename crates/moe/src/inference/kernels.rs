@@ -106,6 +106,14 @@ pub(super) struct Format {
     pub method: Method,
 }
 
+impl Format {
+    /// Whether tiles this high leave registers for more warps. NVFP4's scales need more of them than MXFP4's.
+    fn has_wide_tiles(&self, tile_rows: usize) -> bool {
+        let most_rows = if self.scales == Some(DType::E4M3) { 32 } else { 48 };
+        self.codes == DType::E2M1 && tile_rows <= most_rows
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Decode {
     pub projection: Projection,
@@ -133,12 +141,7 @@ impl Decode {
             (experts * kernel.column_tiles(cols)).div_ceil(multiprocessors) * (kernel.lines + overhead)
         };
         let wide = Self { lines: 96, ..self };
-        // The highest tiles have no registers for more warps.
-        if self.format.codes == DType::E2M1 && self.tile_rows < MOST_TILE_ROWS && cost(wide) < cost(self) {
-            wide
-        } else {
-            self
-        }
+        if self.format.has_wide_tiles(self.tile_rows) && cost(wide) < cost(self) { wide } else { self }
     }
 
     fn casts(&self) -> bool {
@@ -276,7 +279,7 @@ pub(crate) fn catalogue(arch: Arch, coverage: Coverage) -> Vec<Unit> {
         let dtype = if format.codes == F16 { F16 } else { BF16 };
         let heights = if format.method == Method::Permute { &[16][..] } else { &[64, 48, 32, 16] };
         for (index, &tile_rows) in heights.iter().enumerate() {
-            let lines = if format.codes == E2M1 && tile_rows % 32 != 0 { 96 } else { 64 };
+            let lines = if format.has_wide_tiles(tile_rows) && tile_rows % 32 != 0 { 96 } else { 64 };
             // Hardly two variants have the same shared memory, so pairs of values would leave none out.
             let own = if coverage == Coverage::Pairs {
                 &projections[(turn + index) % 4..][..1]
