@@ -106,7 +106,14 @@ template <class C> DEVICE void resize(const Params& p) {
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void pad(const __grid_constant__ Params p) {
+// Left to choose how many blocks share an SM, ptxas spills for sm_80.
+#if __CUDA_ARCH__ == 900
+#define BOUNDS __launch_bounds__(THREADS)
+#else
+#define BOUNDS __launch_bounds__(THREADS, 1)
+#endif
+
+extern "C" __global__ BOUNDS void pad(const __grid_constant__ Params p) {
   await_earlier_kernels();
   if constexpr (PIECE_WORDS > 1) {
     if (p.is_flat) return resize<FlatChunk>(p);
