@@ -174,6 +174,7 @@ impl Request {
         let obstacle = match config.backend {
             Backend::Hopper if self.hopper_realigns() => {
                 // With a fourth warpgroup, the consumers have no registers for a SwiGLU.
+                let config = Config { tile_rows: config.tile_rows.min(self.most_realigned_rows()), ..config };
                 let config = config.for_loads(true);
                 let (epilogue, _) = Self { swiglu: None, ..*self }.epilogue(config);
                 return (Choice::Hopper(config, epilogue), self.loads);
@@ -189,6 +190,11 @@ impl Request {
         let (epilogue, obstacle) = self.epilogue(config);
         let config = if epilogue == Epilogue::SwigluCodes { self.fit_for_codes(config) } else { config };
         (Choice::Hopper(config, epilogue), obstacle)
+    }
+
+    /// Beside a fourth warpgroup, the highest tiles have no registers for F32 results or the scales of B's lines.
+    fn most_realigned_rows(&self) -> usize {
+        if self.output == DType::F32 || self.b_line_scales { 128 } else { 256 }
     }
 
     /// Only the Hopper kernel's TMA loader takes a pair, and only without scales.

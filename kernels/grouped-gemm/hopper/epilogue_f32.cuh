@@ -5,8 +5,7 @@
 
 class F32Epilogue : public Results {
  public:
-  DEVICE F32Epilogue(SharedStorage& shared, u32 consumer)
-      : boxes(shared.epilogue[consumer].boxes), consumer(consumer) {}
+  DEVICE F32Epilogue(SharedStorage& shared, u32) : shared(shared) {}
 
   // An addition that misses L2 holds up those behind it. A lane takes a box.
   static DEVICE void prefetch(const Params& p, const WorkTile& tile) {
@@ -21,10 +20,12 @@ class F32Epilogue : public Results {
 
   DEVICE void store(const Params& p, const WorkTile& tile) {
     const OutView out(p.out, p.out_map, tile.problem);
+    // Worked out anew, since FP8 wgrad has no register to keep it in.
+    const u32 consumer = from_lane(threadIdx.x / WARPGROUP, 0) - 1;
     const bool leads = threadIdx.x % WARPGROUP == 0;
     UNROLL for (u32 index = 0; index < BLOCK_M / BOX_ROWS; ++index) {
       if (index * BOX_ROWS >= tile.rows) break;
-      Box* pair = boxes + staged++ % PAIRS * 2;
+      Box* pair = shared.epilogue[consumer].boxes + staged++ % PAIRS * 2;
       if (leads) tma_store_wait<PAIRS - 1>();
       sync_named<WARPGROUP>(consumer);
       stage(pair, values + index * SUBTILE_ACCUMULATORS);
@@ -60,7 +61,6 @@ class F32Epilogue : public Results {
     }
   }
 
-  Box* const boxes;
-  const u32 consumer;
+  SharedStorage& shared;
   u32 staged = 0;
 };
