@@ -192,9 +192,11 @@ impl Request {
         (Choice::Hopper(config, epilogue), obstacle)
     }
 
-    /// Beside a fourth warpgroup, the highest tiles have no registers for F32 results or the scales of B's lines.
+    /// Beside a fourth warpgroup, the highest tiles have no registers for the scales of B's lines, or for results that
+    /// wait in F32, as they do in all but the plain 16-bit store.
     fn most_realigned_rows(&self) -> usize {
-        if self.output == DType::F32 || self.b_line_scales { 128 } else { 256 }
+        let is_plain = self.output != DType::F32 && !self.accumulate && !self.gelu && self.stores.is_none();
+        if !is_plain || self.b_line_scales { 128 } else { 256 }
     }
 
     /// Only the Hopper kernel's TMA loader takes a pair, and only without scales.
