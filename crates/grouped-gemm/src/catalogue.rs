@@ -6,7 +6,8 @@ use fusewire_core::{DType, Device, Direction, variants};
 
 use crate::config::{BLOCK_N, Pass, Problem};
 use crate::expansion::{Expansion, Format};
-use crate::plan::{Obstacle, Request};
+use crate::plan::Obstacle;
+use crate::planner::Request;
 use crate::swiglu::{self, Form};
 use crate::variant::{Hopper, Portable, Product, Storage};
 

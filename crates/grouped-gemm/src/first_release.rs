@@ -8,7 +8,8 @@ use fusewire_core::kernel::Kernel;
 use fusewire_core::{DType, Device};
 
 use crate::config::{BLOCK_N, Backend, Config, Pass, Problem};
-use crate::plan::{Choice, Obstacle, Request};
+use crate::plan::{Choice, Obstacle};
+use crate::planner::Request;
 use crate::swiglu::Form;
 use crate::variant::{Hopper, Portable, Product, Storage};
 

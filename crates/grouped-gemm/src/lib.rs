@@ -42,6 +42,7 @@ mod launch;
 mod operand;
 mod pair;
 mod plan;
+mod planner;
 pub mod reference;
 mod schedule;
 mod swiglu;
