@@ -118,7 +118,7 @@ impl<'a, 'list> GroupedGemm<'a, 'list> {
     }
 
     /// Where the first input is expanded to 16 bits, if it is MXFP8 or NVFP4. It has at least
-    /// [`workspace_len`](crate::workspace_len) bytes, at any address. Other products need none.
+    /// [`expansion_workspace_len`](crate::expansion_workspace_len) bytes, at any address. Other products need none.
     pub fn workspace(self, workspace: impl Into<BufferMut<'a, u8>>) -> Self {
         Self { workspace: Some(workspace.into()), ..self }
     }

@@ -67,4 +67,4 @@ pub use gemm::GroupedGemm;
 pub use operand::{Operand, Output};
 pub use plan::Plan;
 pub use swiglu::Swiglu;
-pub use widen::workspace_len;
+pub use widen::expansion_workspace_len;

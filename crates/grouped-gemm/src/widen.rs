@@ -11,7 +11,7 @@ const ALIGNMENT: usize = 128;
 
 /// The bytes of workspace that a product needs if its first input is MXFP8 or NVFP4 of this `layout`. wgrad reads the
 /// columnwise part, and the other passes the rowwise one. A transposed wgrad takes `x` for its first input.
-pub fn workspace_len(layout: fusewire_core::Layout, direction: Direction) -> usize {
+pub fn expansion_workspace_len(layout: fusewire_core::Layout, direction: Direction) -> usize {
     let shape = layout.data_shape(direction);
     shape.rows.saturating_mul(pitch_of(shape)).saturating_add(ALIGNMENT)
 }
@@ -28,7 +28,7 @@ pub(crate) fn bind<'a>(
     groups: Option<&'a Groups>,
     workspace: Option<BufferMut<'a, u8>>,
 ) -> Result<(PreparedDequantize, Bound)> {
-    let (layout, len) = (tokens.layout(), workspace_len(tokens.layout(), direction));
+    let (layout, len) = (tokens.layout(), expansion_workspace_len(tokens.layout(), direction));
     let missing = || {
         let problem = format!("is missing, but {name} is {layout}, which needs {len} bytes");
         Error::invalid("workspace", Rule::Value, problem)

@@ -13,7 +13,7 @@ use crate::{ExpertsConfig, GateUp, Quantization, checks};
 ///
 /// Weights are read where they lie, as a stack with the experts' matrices on top of each other, or as a
 /// [`List`](crate::List) of matrices. All are BF16, all F16, or all have one [`Quantization`]. The options are
-/// those of [`Description`].
+/// those of [`ExpertsBase`].
 ///
 /// ```no_run
 /// use fusewire_moe::{Clamp, Experts, Nonlinearity, Tensor};
@@ -27,13 +27,13 @@ use crate::{ExpertsConfig, GateUp, Quantization, checks};
 ///         .down_bias(down_bias)
 /// }
 /// ```
-pub type Experts<'a> = Description<Operand<'a>, Tensor<'a>>;
+pub type Experts<'a> = ExpertsBase<Operand<'a>, Tensor<'a>>;
 
 /// Experts whose weights are `W` and whose biases are `B`: [`Experts`] on the GPU, or
 /// [`reference::Experts`](crate::reference::Experts) on the CPU.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Description<W, B> {
+pub struct ExpertsBase<W, B> {
     pub(crate) up: W,
     pub(crate) gate_proj: Option<W>,
     pub(crate) down: W,
@@ -45,7 +45,7 @@ pub struct Description<W, B> {
     weights_only: bool,
 }
 
-impl<W, B> Description<W, B> {
+impl<W, B> ExpertsBase<W, B> {
     /// SwiGLU experts with no biases. An expert's `up` is `[2 * inner, hidden]`, with the rows of the gate projection
     /// above those of the up projection, and its `down` is `[hidden, inner]`.
     #[doc(alias("gate_up_proj", "down_proj"))]
@@ -187,7 +187,7 @@ impl Experts<'_> {
     }
 }
 
-impl Description<&HostTensor, &HostTensor> {
+impl ExpertsBase<&HostTensor, &HostTensor> {
     /// Checks that the weights and biases are those of `count` experts, and returns their sizes and form.
     pub fn config(&self, count: usize) -> Result<ExpertsConfig> {
         self.checked(count, |_, stack| Ok((stack.shape(), Quantization::None)), |bias| bias.shape())

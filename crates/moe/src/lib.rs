@@ -65,7 +65,7 @@ pub use choices::{Combine, dispatch};
 pub use codes::dispatch_codes;
 pub use config::{ExpertsConfig, GateUp, Quantization};
 pub use exchange::Exchange;
-pub use experts::{Description, Experts};
+pub use experts::{Experts, ExpertsBase};
 pub use fp8::weights_layout;
 use fusewire_core::jit::{Arch, Unit};
 use fusewire_core::kernel::Coverage;

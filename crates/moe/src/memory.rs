@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use fusewire_core::Direction::{Columnwise, Rowwise};
 use fusewire_core::{DType, Direction, Grouping, Layout, Result, Scaling, Shape};
-use fusewire_grouped_gemm::{Swiglu, workspace_len};
+use fusewire_grouped_gemm::{Swiglu, expansion_workspace_len};
 
 use self::Activation::*;
 use self::Step::*;
@@ -227,8 +227,10 @@ impl Extents {
         let mut most = 0;
         for input in inputs {
             let layout = self.layout(input)?;
-            most =
-                directions.iter().map(|&direction| workspace_len(layout, direction)).fold(most, usize::max);
+            most = directions
+                .iter()
+                .map(|&direction| expansion_workspace_len(layout, direction))
+                .fold(most, usize::max);
         }
         Ok(most.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX))
     }

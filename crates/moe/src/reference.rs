@@ -13,10 +13,10 @@ pub use quantized::QuantizedStep;
 pub use step::{Step, Wanted, forward};
 
 pub use crate::router::TokenRouter;
-use crate::{Description, ExpertId, checks, routing};
+use crate::{ExpertId, ExpertsBase, checks, routing};
 
 /// [`Experts`](crate::Experts) on the CPU, with the same options. The weights are stacks, of any type.
-pub type Experts<'a> = Description<&'a HostTensor, &'a HostTensor>;
+pub type Experts<'a> = ExpertsBase<&'a HostTensor, &'a HostTensor>;
 
 /// What a [`Routing`](crate::Routing) holds after its update.
 #[derive(Clone, Debug, PartialEq)]

@@ -36,9 +36,8 @@ def experts(
     An `Activation` is fused into the products. Any other function of rows runs between them; it also gets a row of
     zeros for each choice that was left out, on which its gradient must be finite.
 
-    Where no gradient can be
-    asked for, nothing is saved and small batches take the decode kernels. An `sm_budget` keeps the products to
-    that many SMs, so that they can run beside communication.
+    Where no gradient can be asked for, nothing is saved and small batches take the decode kernels. An `sm_budget` keeps
+    the products to that many SMs, so that they can run beside communication.
     """
     if not isinstance(activation, Activation):
         if not callable(activation):

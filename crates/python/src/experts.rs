@@ -1,7 +1,7 @@
 //! The experts as an argument: one description for the kernels and for the reference.
 
 use fusewire_core::{HostTensor, Result};
-use fusewire_moe::{Description, Experts, reference};
+use fusewire_moe::{Experts, ExpertsBase, reference};
 use pyo3::prelude::*;
 
 use crate::activation::{Between, PyActivation};
@@ -67,12 +67,12 @@ impl Weights {
 
     fn with_options<W, B>(
         &self,
-        experts: Description<W, B>,
+        experts: ExpertsBase<W, B>,
         [up_bias, down_bias]: [Option<B>; 2],
-    ) -> Description<W, B> {
+    ) -> ExpertsBase<W, B> {
         let Between { nonlinearity, interleaved } = self.between;
         let experts = experts.nonlinearity(nonlinearity).interleaved(interleaved).transposed(self.transposed);
-        let experts = up_bias.into_iter().fold(experts, Description::up_bias);
-        down_bias.into_iter().fold(experts, Description::down_bias)
+        let experts = up_bias.into_iter().fold(experts, ExpertsBase::up_bias);
+        down_bias.into_iter().fold(experts, ExpertsBase::down_bias)
     }
 }

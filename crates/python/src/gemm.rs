@@ -4,7 +4,7 @@ use fusewire_core::kernel::group_ranges;
 use fusewire_core::reference::dequantize_as_stored;
 use fusewire_core::{DType, Direction, Grouping, HostTensor, Layout, Quantized, Scaling, Shape, Shaped};
 use fusewire_grouped_gemm::reference::Product;
-use fusewire_grouped_gemm::{GroupedGemm, Pass, workspace_len};
+use fusewire_grouped_gemm::{GroupedGemm, Pass, expansion_workspace_len};
 use fusewire_padding::zero_spare_rows;
 use fusewire_transpose::reference::{dbias, transpose};
 use fusewire_transpose::{Cast, dbias_workspace_len};
@@ -92,7 +92,9 @@ pub fn grouped_wgrad(
 /// Where a product's first input is expanded, if it is NVFP4.
 fn workspace(operation: &Operation<'_, '_>, first: &Input, direction: Direction) -> Result<Argument> {
     operation.scratch::<u8>(match first {
-        Input::Cast(codes) if codes.layout.scaling().is_nvfp4() => workspace_len(codes.layout, direction),
+        Input::Cast(codes) if codes.layout.scaling().is_nvfp4() => {
+            expansion_workspace_len(codes.layout, direction)
+        }
         _ => 0,
     })
 }

@@ -55,8 +55,8 @@ pub(super) fn choices(sizes: &[usize], top_k: usize) -> Result<Vec<i32>> {
 }
 
 /// Experts with biases have the rest of gpt-oss's form too.
-fn describe<W, B>([up, down]: [W; 2], biases: Option<[B; 2]>) -> Description<W, B> {
-    let plain = Description::new(up, down);
+fn describe<W, B>([up, down]: [W; 2], biases: Option<[B; 2]>) -> ExpertsBase<W, B> {
+    let plain = ExpertsBase::new(up, down);
     let Some([up_bias, down_bias]) = biases else { return plain };
     let clamped = plain.nonlinearity(Nonlinearity::ClampedSwiglu(Clamp::new(7.0)));
     clamped.interleaved(true).transposed(true).up_bias(up_bias).down_bias(down_bias)

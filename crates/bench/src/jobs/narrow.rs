@@ -112,7 +112,7 @@ pub(super) fn build(stream: &Stream, workload: &Workload, format: Format) -> Res
         Format::Mxfp8 => both(Scaling::Mxfp8)?,
     };
     let len = if let Held::Cast(codes, direction) = &inputs[0] {
-        workspace_len(codes.layout(), *direction)
+        expansion_workspace_len(codes.layout(), *direction)
     } else {
         0
     };

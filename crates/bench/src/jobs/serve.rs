@@ -96,8 +96,8 @@ fn share(stack: &DeviceTensor, expert: usize, count: usize) -> Range<usize> {
 }
 
 /// SwiGLU experts, or with their biases those of gpt-oss.
-fn describe<W, B>([up, down]: [W; 2], biases: Option<[B; 2]>) -> Description<W, B> {
-    let experts = Description::new(up, down);
+fn describe<W, B>([up, down]: [W; 2], biases: Option<[B; 2]>) -> ExpertsBase<W, B> {
+    let experts = ExpertsBase::new(up, down);
     let Some([up_bias, down_bias]) = biases else { return experts };
     let experts = experts.nonlinearity(Nonlinearity::ClampedSwiglu(Clamp::new(7.0))).interleaved(true);
     experts.up_bias(up_bias).down_bias(down_bias)

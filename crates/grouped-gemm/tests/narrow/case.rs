@@ -209,7 +209,7 @@ impl Case {
         let (device_bias, indices) =
             (Guarded::new(&stream, &bias, Placement::Dense), stream.clone_htod(&self.indices()).unwrap());
         let direction = if pass == Pass::Wgrad { Direction::Columnwise } else { Direction::Rowwise };
-        let len = a.cast.first().map_or(0, |a| workspace_len(a.view().layout(), direction));
+        let len = a.cast.first().map_or(0, |a| expansion_workspace_len(a.view().layout(), direction));
         let mut workspace = Guarded::bytes(&stream, len);
         let stored =
             List::new(&stream, b.stored.iter().filter(|_| self.listed).map(GuardedStored::view)).unwrap();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
-use fusewire_moe::{Clamp, Description, HostTensor, Nonlinearity, Router, Shaped};
+use fusewire_moe::{Clamp, ExpertsBase, HostTensor, Nonlinearity, Router, Shaped};
 use serde_json::{Value, json};
 
 use super::folder::Folder;
@@ -136,8 +136,8 @@ impl<'a> Block<'a> {
 
 impl Form {
     /// The same description serves the GPU and the reference.
-    pub fn describe<W, B>(self, [up, down]: [W; 2], biases: Option<[B; 2]>) -> Description<W, B> {
-        let mut experts = Description::new(up, down);
+    pub fn describe<W, B>(self, [up, down]: [W; 2], biases: Option<[B; 2]>) -> ExpertsBase<W, B> {
+        let mut experts = ExpertsBase::new(up, down);
         if let Some([up_bias, down_bias]) = biases {
             experts = experts.up_bias(up_bias).down_bias(down_bias);
         }

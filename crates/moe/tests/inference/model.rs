@@ -159,8 +159,8 @@ impl Model {
         &'a self,
         weights: impl Fn(&'a Stack) -> W,
         bias: impl Fn(&'a (Guarded, HostTensor)) -> B,
-    ) -> Description<W, B> {
-        let mut experts = Description::new(weights(&self.up), weights(&self.down))
+    ) -> ExpertsBase<W, B> {
+        let mut experts = ExpertsBase::new(weights(&self.up), weights(&self.down))
             .nonlinearity(self.config.nonlinearity)
             .interleaved(self.config.gate_up == GateUp::Interleaved)
             .transposed(self.config.transposed);

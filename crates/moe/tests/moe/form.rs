@@ -23,14 +23,14 @@ pub fn describe<W, B>(
     config: &ExpertsConfig,
     [up, gate_proj, down]: [Option<W>; 3],
     [up_bias, down_bias]: [Option<B>; 2],
-) -> Description<W, B> {
-    let experts = Description::new(up.unwrap(), down.unwrap())
+) -> ExpertsBase<W, B> {
+    let experts = ExpertsBase::new(up.unwrap(), down.unwrap())
         .nonlinearity(config.nonlinearity)
         .interleaved(config.gate_up == GateUp::Interleaved)
         .transposed(config.transposed);
-    let experts = gate_proj.into_iter().fold(experts, Description::gate_proj);
-    let experts = up_bias.into_iter().fold(experts, Description::up_bias);
-    down_bias.into_iter().fold(experts, Description::down_bias)
+    let experts = gate_proj.into_iter().fold(experts, ExpertsBase::gate_proj);
+    let experts = up_bias.into_iter().fold(experts, ExpertsBase::up_bias);
+    down_bias.into_iter().fold(experts, ExpertsBase::down_bias)
 }
 
 impl Form {

@@ -38,7 +38,7 @@ impl GptOss {
     }
 }
 
-fn like_gpt_oss<W, B>(experts: Description<W, B>, [up_bias, down_bias]: [B; 2]) -> Description<W, B> {
+fn like_gpt_oss<W, B>(experts: ExpertsBase<W, B>, [up_bias, down_bias]: [B; 2]) -> ExpertsBase<W, B> {
     experts.nonlinearity(GPT_OSS).interleaved(true).up_bias(up_bias).down_bias(down_bias)
 }
 
