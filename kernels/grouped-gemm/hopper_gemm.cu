@@ -63,7 +63,7 @@ DEVICE void produce(const Params& p, SharedStorage& shared, u32 warp) {
       TileScheduler().for_each_tile(p, push);
     }
     queue.push({});
-  } else if (LOADER_WARPS > 0 && warp < 2 + LOADER_WARPS) {
+  } else if (LOADER_WARPS > 0 && warp - 2 < LOADER_WARPS) {
     SecondProducer producer(shared, warp % 2);
     for (WorkTile tile; queue.pop(tile);) producer.load(p, shared, tile);
   }
