@@ -54,12 +54,18 @@ pub(super) fn choices(sizes: &[usize], top_k: usize) -> Result<Vec<i32>> {
     Ok((0..dealt.len()).map(|pair| dealt[pair % top_k * tokens + order[pair / top_k]]).collect())
 }
 
-/// Experts with biases have the rest of gpt-oss's form too.
-fn describe<W, B>([up, down]: [W; 2], biases: Option<[B; 2]>) -> ExpertsBase<W, B> {
+/// SwiGLU experts, or with their biases those of gpt-oss.
+pub(super) fn describe<W, B>([up, down]: [W; 2], biases: Option<[B; 2]>) -> ExpertsBase<W, B> {
     let plain = ExpertsBase::new(up, down);
     let Some([up_bias, down_bias]) = biases else { return plain };
     let clamped = plain.nonlinearity(Nonlinearity::ClampedSwiglu(Clamp::new(7.0)));
-    clamped.interleaved(true).transposed(true).up_bias(up_bias).down_bias(down_bias)
+    clamped.interleaved(true).up_bias(up_bias).down_bias(down_bias)
+}
+
+/// In training, gpt-oss's weights are `[in, out]`.
+fn describe_trained<W, B>(weights: [W; 2], biases: Option<[B; 2]>) -> ExpertsBase<W, B> {
+    let is_gpt_oss = biases.is_some();
+    describe(weights, biases).transposed(is_gpt_oss)
 }
 
 /// The experts' weights and biases, or their gradients.
@@ -87,7 +93,7 @@ impl Parameters<DeviceTensor> {
             None => self.weights.each_ref().map(|stack| stack.view().into()),
         };
         let biases = self.biases.as_ref().map(|biases| biases.each_ref().map(View::view));
-        Layer::with_experts(routing, describe(weights, biases))
+        Layer::with_experts(routing, describe_trained(weights, biases))
     }
 
     /// Some units of one expert. They make an expert of their own.
@@ -123,7 +129,7 @@ impl Parameters<DeviceTensor> {
 
 impl Parameters<HostTensor> {
     fn experts(&self) -> reference::Experts<'_> {
-        describe(self.weights.each_ref(), self.biases.as_ref().map(<[_; 2]>::each_ref))
+        describe_trained(self.weights.each_ref(), self.biases.as_ref().map(<[_; 2]>::each_ref))
     }
 }
 

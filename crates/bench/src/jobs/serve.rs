@@ -10,7 +10,7 @@ use fusewire_moe::*;
 use fusewire_testkit::{compare, device_normal, device_repeating, normal, random_bytes};
 use rayon::prelude::*;
 
-use super::moe::choices;
+use super::moe::{choices, describe};
 use super::{Job, Stream, judged, rows_of, sample};
 use crate::workloads::Workload;
 
@@ -93,14 +93,6 @@ impl Stack {
 fn share(stack: &DeviceTensor, expert: usize, count: usize) -> Range<usize> {
     let rows = stack.shape().rows / count;
     expert * rows..(expert + 1) * rows
-}
-
-/// SwiGLU experts, or with their biases those of gpt-oss.
-fn describe<W, B>([up, down]: [W; 2], biases: Option<[B; 2]>) -> ExpertsBase<W, B> {
-    let experts = ExpertsBase::new(up, down);
-    let Some([up_bias, down_bias]) = biases else { return experts };
-    let experts = experts.nonlinearity(Nonlinearity::ClampedSwiglu(Clamp::new(7.0))).interleaved(true);
-    experts.up_bias(up_bias).down_bias(down_bias)
 }
 
 /// The experts, and how they are served.
