@@ -67,7 +67,7 @@ def experts(
     if not is_trained and sm_budget is None and not torch._C._are_functorch_transforms_active():
         return _layer.inference(*arguments, transposed, precision, None)
     frozen = not (torch.is_grad_enabled() and (up.requires_grad or down.requires_grad))
-    return _layer.forward(frozen, *arguments, transposed, precision, sm_budget)[0]
+    return _layer.forward(*arguments, transposed, precision, sm_budget, frozen)[0]
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from fusewire._library import (
     has_data,
     inference_operation,
     operation,
+    training_operation,
     unknown_size,
 )
 from fusewire._operands import Precision, Weights, new_seed
@@ -39,7 +40,7 @@ def check_tokens(x: Tensor, ids: Tensor, gates: Tensor) -> None:
 
 
 class _Call(NamedTuple):
-    """`_ARGUMENTS`, which every operation ends with."""
+    """`_ARGUMENTS`, which every operation has."""
 
     x: Tensor
     ids: Tensor
@@ -115,17 +116,6 @@ def inference(*arguments: Any) -> Tensor:
     return y
 
 
-@operation(f"experts_forward(bool frozen, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
-def forward(frozen: bool, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, and the bytes of the routing and the activations. `frozen` weights get no gradients."""
-    call = _Call(*arguments)
-    routing, saved = (call.x.new_empty(length, dtype=torch.uint8) for length in call.saved_lens(frozen))
-    outputs = call.x.new_empty(call.x.shape), routing, saved
-    if has_data(call.x):
-        _native.experts_forward(*call.for_native(), call.training(frozen), *outputs)
-    return outputs
-
-
 @operation(
     "experts_backward(Tensor dy, Tensor routing, Tensor saved, Tensor? seed, bool[] wanted, bool frozen, "
     f"{_ARGUMENTS}) -> Tensor[]"
@@ -156,7 +146,7 @@ def _backward(
 
 
 def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.frozen, *arguments = inputs
+    *arguments, ctx.frozen = inputs
     ctx.options = arguments[_TENSORS:]
     ctx.save_for_backward(*output[1:], *arguments[:_TENSORS])
     # Otherwise autograd would make zeros of the size of `saved`.
@@ -167,9 +157,18 @@ def _differentiate(ctx: Context, dy: Tensor | None, *_: None) -> tuple[Tensor | 
     if dy is None:
         return (None,) * len(ctx.needs_input_grad)
     routing, saved, *tensors = ctx.saved_tensors
-    call, wanted = _Call._make([*tensors, *ctx.options]), list(ctx.needs_input_grad[1:][: len(_DIFFERENTIABLE)])
+    call, wanted = _Call._make([*tensors, *ctx.options]), list(ctx.needs_input_grad[: len(_DIFFERENTIABLE)])
     found = iter(_backward(dy, routing, saved, new_seed(dy, call.precision), wanted, ctx.frozen, *call))
-    return None, *(next(found) if is_wanted else None for is_wanted in wanted), *[None] * (len(call) - len(wanted))
+    others = [None] * (len(ctx.needs_input_grad) - len(wanted))
+    return *(next(found) if is_wanted else None for is_wanted in wanted), *others
 
 
-forward.register_autograd(_differentiate, setup_context=_save)
+@training_operation(f"experts_forward({_ARGUMENTS}, bool frozen) -> (Tensor, Tensor, Tensor)", _save, _differentiate)
+def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and the bytes of the routing and the activations. `frozen` weights get no gradients."""
+    call, frozen = _Call._make(arguments[:-1]), arguments[-1]
+    routing, saved = (call.x.new_empty(length, dtype=torch.uint8) for length in call.saved_lens(frozen))
+    outputs = call.x.new_empty(call.x.shape), routing, saved
+    if has_data(call.x):
+        _native.experts_forward(*call.for_native(), call.training(frozen), *outputs)
+    return outputs

@@ -17,6 +17,9 @@ Operation = Callable[..., Any]
 # What autograd passes from `setup_context` to `backward`.
 Context = Any
 
+# The types of argument that ask nothing of the dispatcher.
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, str, list})
+
 
 def operation(schema: str) -> Callable[[Operation], torch.library.CustomOpDef]:
     """Makes a function `torch.ops.fusewire.<name>`. Differentiating it raises, unless `register_autograd` follows."""
@@ -32,11 +35,36 @@ def operation(schema: str) -> Callable[[Operation], torch.library.CustomOpDef]:
     return define
 
 
-def inference_operation(schema: str) -> Callable[[Operation], Operation]:
-    """As `operation`, for one that never meets a gradient and whose host time counts.
+def training_operation(schema: str, save: Operation, differentiate: Operation) -> Callable[[Operation], Operation]:
+    """As `operation` with `register_autograd`, for one whose host time counts.
 
-    It skips autograd's Python, and the dispatcher too unless something is tracing the call.
+    The dispatcher's Python takes longer than all the rest of a call, so it is skipped unless something is tracing.
     """
+
+    def define(function: Operation) -> Operation:
+        dispatched, direct = operation(schema)(function), _refusing_tangents(function)
+        dispatched.register_autograd(differentiate, setup_context=save)
+
+        class Fusewire(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx: Context, *inputs: object) -> object:
+                output = direct(*inputs)
+                save(ctx, inputs, output)
+                return output
+
+            backward = staticmethod(differentiate)
+
+        def call(*arguments: Any) -> Any:
+            is_transformed = torch._C._are_functorch_transforms_active()
+            return (dispatched if is_transformed or _is_traced(arguments) else Fusewire.apply)(*arguments)
+
+        return call
+
+    return define
+
+
+def inference_operation(schema: str) -> Callable[[Operation], Operation]:
+    """As `training_operation`, for one that never meets a gradient."""
     name, signature = _split(schema)
 
     def define(function: Operation) -> Operation:
@@ -45,13 +73,14 @@ def inference_operation(schema: str) -> Callable[[Operation], Operation]:
         torch.library.impl(f"fusewire::{name}", "default", direct)
         torch.library.register_fake(f"fusewire::{name}", _shape_function(name, function))
         dispatched = getattr(torch.ops.fusewire, name).default
-        return lambda first, *others: (dispatched if _is_traced(first) else direct)(first, *others)
+        return lambda *arguments: (dispatched if _is_traced(arguments) else direct)(*arguments)
 
     return define
 
 
-def _is_traced(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
+def _is_traced(arguments: Sequence[Any]) -> bool:
+    """The first argument is a tensor."""
+    if torch.compiler.is_compiling() or not _PLAIN.issuperset(map(type, arguments)) or arguments[0].is_meta:
         return True
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 

@@ -49,7 +49,7 @@ def samples(device: str) -> Iterator[tuple[str, tuple[object, ...]]]:
     yield "sort_choices", (ids, gates, 4)
     yield "dispatch", (x, *routing)
     yield "combine", (normal(device, 74, 16), True, routing.row_gates.clone().requires_grad_(), *routing[1:])
-    yield "experts_forward", (False, x, ids, gates, up, down, *form)
+    yield "experts_forward", (x, ids, gates, up, down, *form, False)
     yield "experts_inference", (*(tensor.detach() for tensor in (x, ids, gates, up, down)), *form)
 
 
