@@ -38,12 +38,18 @@ def activation_of(module: Any) -> Activation | Callable[[Tensor], Tensor]:
         act_fn, act = type(own), own.__dict__.get("act")
         is_patched = is_patched or bool(own._forward_hooks) or bool(own._forward_pre_hooks) or "forward" in own.__dict__
     settings = [attributes.get(name, _ABSENT) for name in _SETTINGS]
-    if torch.compiler.is_compiling():
-        # A number that differs from one layer to the next would become symbolic.
-        settings = [guard_scalar(value) if isinstance(value, int | float) else value for value in settings]
-    fields = None if is_patched else _constant(type(module)._apply_gate, act_fn, act, gate, *settings)
-    if fields is None:
+    recognize = _recognize_while_compiling if torch.compiler.is_compiling() else _recognize
+    found = None if is_patched else recognize(type(module)._apply_gate, act_fn, act, gate, *settings)
+    if found is None:
         return module._apply_gate if module.has_gate else module.act_fn
+    return found
+
+
+def _recognize_while_compiling(*arguments: Any) -> Activation | None:
+    # A number that differs from one layer to the next would become symbolic.
+    fields = _constant(*[guard_scalar(value) if isinstance(value, int | float) else value for value in arguments])
+    if fields is None:
+        return None
     function, gate, clamp = fields
     return Activation(function, gate, None if clamp is None else Clamp(*clamp))
 
