@@ -12,6 +12,7 @@
 // REALIGNS, SPLITS_K.
 #include "grouped-gemm/hopper/consumer.cuh"
 #include "grouped-gemm/hopper/epilogue_accumulate.cuh"
+#include "grouped-gemm/hopper/epilogue_borrowing.cuh"
 #include "grouped-gemm/hopper/epilogue_codes_backward.cuh"
 #include "grouped-gemm/hopper/epilogue_codes_forward.cuh"
 #include "grouped-gemm/hopper/epilogue_f32.cuh"
@@ -37,8 +38,8 @@ using Promotion = Either<SWAP_AB, SwappedPromotion, Either<OUTER_SCALES, OuterPr
 using Mainloop = Either<PROMOTES, MainloopFp8<Promotion>, Either<EXPANDS, MainloopExpand, Mainloop16>>;
 using SwigluEpilogue = Either<PASS == Pass::Forward, SwigluForwardEpilogue, SwigluBackwardEpilogue>;
 using CodesEpilogue = Either<PASS == Pass::Forward, ForwardCodesEpilogue, BackwardCodesEpilogue>;
-using PlainEpilogue =
-    Either<OUT_TYPE::BITS == 32, F32Epilogue, Either<ACCUMULATE, AccumulateEpilogue, TmaStoreEpilogue>>;
+using HalfEpilogue = Either<ACCUMULATE, AccumulateEpilogue, Either<LENDS_STAGE, BorrowingEpilogue, TmaStoreEpilogue>>;
+using PlainEpilogue = Either<OUT_TYPE::BITS == 32, F32Epilogue, HalfEpilogue>;
 using TileEpilogue = Either<EPILOGUE == Epilogue::DirectStore, DirectStoreEpilogue,
                             Either<EPILOGUE == Epilogue::TmaStore, PlainEpilogue,
                                    Either<EPILOGUE == Epilogue::Swiglu, SwigluEpilogue, CodesEpilogue>>>;
@@ -95,7 +96,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) CLUSTER_DIMS void hopper_gem
     produce(p, shared, warp);
   } else if (REALIGNS && warp >= THREADS / WARP - REALIGNING_WARPS) {
     shrink_registers<REALIGNING_REGISTERS>();
-    if constexpr (REALIGNS) UnalignedProducer<A, B>(shared, warp % (WARPGROUP / WARP)).run(p);
+    // Worked out anew, or FP8 would spill `warp`.
+    const u32 own = from_lane(warp_id() % (WARPGROUP / WARP), 0);
+    if constexpr (REALIGNS) UnalignedProducer<A, B>(shared, own).run(p);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     consume<Mainloop, ChosenEpilogue>(p, shared, warp / (WARPGROUP / WARP) - 1);

@@ -158,6 +158,7 @@ const HEADERS: &[File] = &[
     embed!("grouped-gemm" / "hopper/consumer.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue_accumulate.cuh"),
+    embed!("grouped-gemm" / "hopper/epilogue_borrowing.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue_codes.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue_codes_backward.cuh"),
     embed!("grouped-gemm" / "hopper/epilogue_codes_forward.cuh"),

@@ -2,6 +2,7 @@
 #pragma once
 #include "common/dispatch.cuh"
 #include "grouped-gemm/bias.cuh"
+#include "grouped-gemm/hopper/stage_reader.cuh"
 #include "grouped-gemm/hopper/tile_queue.cuh"
 
 // Every height has a mainloop of its own. Debug builds, which compile far more slowly, round up to fewer. So do
@@ -11,6 +12,10 @@ constexpr u32 MAINLOOP_STEP = BOX_ROWS;
 #else
 constexpr u32 MAINLOOP_STEP = REALIGNS ? BOX_ROWS : M_STEP;
 #endif
+
+// `AccumulateEpilogue` begins by waiting for the last tile's stores. The 16-bit mainloop hides that behind its first k-block.
+constexpr bool BEGINS_LATE =
+    ACCUMULATE && EPILOGUE == Epilogue::TmaStore && OUT_TYPE::BITS == 16 && !PROMOTES && !EXPANDS && !SPLITS_K;
 
 template <u32 COUNT>
 DEVICE void start_accumulators(const Params& p, const WorkTile& tile, u32 consumer, float (&accumulators)[COUNT]) {
@@ -41,7 +46,7 @@ template <class Mainloop, class Epilogue> DEVICE void consume(const Params& p, S
       if (SWAP_AB && slice() == 0) bias.add_to(accumulators);
       epilogue.take(accumulators);
     };
-    epilogue.begin(p, tile);
+    if (!BEGINS_LATE || k_blocks_of(tile) == 0) epilogue.begin(p, tile);
     if constexpr (EXPANDS) mainloop.begin(tile);
     if (k_blocks_of(tile) == 0) {
       float accumulators[BLOCK_M / 2];
@@ -51,12 +56,16 @@ template <class Mainloop, class Epilogue> DEVICE void consume(const Params& p, S
       with_constant<MAINLOOP_STEP, BLOCK_M>(tile.rows, [&](auto height) {
         float accumulators[decltype(height)::VALUE / 2];
         if (!Mainloop::OVERWRITES) start_accumulators(p, tile, consumer, accumulators);
-        mainloop.multiply(tile, accumulators);
+        if constexpr (BEGINS_LATE) {
+          mainloop.multiply(tile, accumulators, [&] { epilogue.begin(p, tile); });
+        } else {
+          mainloop.multiply(tile, accumulators);
+        }
         finish(accumulators);
       });
     }
     if constexpr (EXPANDS) mainloop.prefetch(p, queue.peek().unpack());
-    if constexpr (READS_SAVED) {
+    if constexpr (READS_SAVED || LENDS_STAGE) {
       epilogue.store(p, packed.unpack(), mainloop.stages);
     } else {
       epilogue.store(p, packed.unpack());

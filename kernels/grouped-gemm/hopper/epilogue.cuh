@@ -4,7 +4,7 @@
 //   begin(p, tile)        before the mainloop, to start loads that the mainloop then hides
 //   take(accumulators)    after it. Every tile height has its own mainloop and accumulators, and a copy of this
 //   store(p, tile)        exists once, and does the rest. It takes the subtiles in the order of `subtile_of`.
-//                         One that READS_SAVED also gets the consumer's `StageReader`
+//                         One that READS_SAVED or borrows a stage also gets the consumer's `StageReader`
 //
 // A step that works on single elements of any output goes into `ElementStore`. A fast one derives from
 // `TmaStoreEpilogue`: `stage` gives it a subtile as rounded rows in shared memory, to read back or to `store_subtile`.

@@ -4,14 +4,19 @@
 #include "grouped-gemm/hopper/stage_reader.cuh"
 
 class Mainloop16 {
+  struct Nothing {
+    DEVICE void operator()() const {}
+  };
+
  public:
   static constexpr bool OVERWRITES = true;
 
   DEVICE Mainloop16(SharedStorage& shared, u32 consumer) : stages(shared), consumer(consumer) {}
 
   // One k-block is always in flight while the one before it is released. But realigning loads are slower than the
-  // tensor core, and must not wait for their next stage.
-  template <u32 COUNT> DEVICE void multiply(const WorkTile& tile, float (&accumulators)[COUNT]) {
+  // tensor core, and must not wait for their next stage. `meanwhile` is called with the first k-block in flight.
+  template <u32 COUNT, class Meanwhile = Nothing>
+  DEVICE void multiply(const WorkTile& tile, float (&accumulators)[COUNT], Meanwhile meanwhile = {}) {
     const Subtile first = subtile_of(consumer, 0, 2 * COUNT);
     stages.wait();
     if constexpr (A::K_MAJOR || SPLITS_K || REALIGNS) {
@@ -23,6 +28,7 @@ class Mainloop16 {
       });
     }
     wgmma_commit();
+    meanwhile();
     NO_UNROLL for (u32 i = 1; i < k_blocks_of(tile); ++i) {
       const u32 before = stages.advance();
       if (REALIGNS) wgmma_wait<0>(), stages.release(before);

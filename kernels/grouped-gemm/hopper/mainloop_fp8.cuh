@@ -42,12 +42,13 @@ template <class Promotion> class MainloopFp8 {
     // Swapped tiles take a single turn, which cannot overlap another, so their partial sums may be fresh.
     const auto issue = [&] { stages.issue<OWN, SWAP_AB>(partial.sums, subtile, SWAP_AB ? 0 : overwrite); };
     promotion.template multiply<INDEX>(scales, subtile, overwrite, issue);
+    if (LENDS_STAGE && IS_LAST) stages.release_lent();
     const u32 finished = IS_LAST ? stages.advance() : NONE;
     if (IS_LAST && continues) stages.wait();
 
     wgmma_wait<0>();
     fence_operands<OWN>(partial.sums);
-    if (IS_LAST) stages.release(finished);
+    if (IS_LAST) stages.release_or_lend(finished, COUNT > 2 * SUBTILE_ACCUMULATORS && !continues);
     promotion.template apply<OWN>(scales, partial.sums, accumulators + FIRST);
     fence_operands<OWN>(accumulators + FIRST);
     if constexpr (!IS_LAST) take_turns<INDEX + 1>(accumulators, continues);

@@ -5,6 +5,10 @@
 // Whether the consumers have a few registers more than the FP8 mainloop needs.
 constexpr bool SPARE_REGISTERS = EPILOGUE == Epilogue::TmaStore && OUT_TYPE::BITS == 16 && !REALIGNS;
 
+// Whether a high tile's last stage is lent to the epilogue: see `epilogue_borrowing.cuh`.
+constexpr bool LENDS_STAGE =
+    SPARE_REGISTERS && !SWAP_AB && !OUTER_SCALES && EPILOGUE_STAGES == 2 && !ACCUMULATE && !SPLITS_K;
+
 class StageReader {
  public:
   DEVICE explicit StageReader(SharedStorage& shared) : shared(shared), a(shared.stages[0].a), b(shared.stages[0].b) {}
@@ -50,6 +54,24 @@ class StageReader {
     }
   }
 
+  // If the epilogue `borrows` the stage, the warp that starts the stores holds it back.
+  DEVICE void release_or_lend(u32 stage, bool borrows) {
+    holds_stage = LENDS_STAGE && borrows && starts_stores;
+    if (!holds_stage) release(stage);
+  }
+
+  // Releases what was held back, once TMA has read it. The next tile calls this with its first k-block in flight.
+  DEVICE void release_lent() {
+    if (!holds_stage) return;
+    tma_store_wait<1>();
+    __syncwarp();
+    release(last());
+    holds_stage = false;
+  }
+
+  // The stage that it has left last.
+  DEVICE u32 last() const { return state.index == 0 ? STAGES - 1 : state.index - 1; }
+
   // In FP8, every stage has scales, which are released on their own.
   DEVICE const ScaleStage& scales() const { return shared.scales[scale_state.index]; }
   DEVICE void release_scales() {
@@ -91,6 +113,8 @@ class StageReader {
   PipelineState<STAGES> state;
   PipelineState<SCALE_STAGES> scale_state;
   const u32 empty_barriers = HOLDS_BARRIERS ? barriers_of_lane() : 0;
+  const bool starts_stores = LENDS_STAGE && from_lane(warp_line(), 0) == 0;
+  bool holds_stage = false;
   u32 offset = 0;  // of the stage, in chunks of 16 bytes
   const SmemDescriptor<A::K_MAJOR> a;
   const SmemDescriptor<B::K_MAJOR> b;
