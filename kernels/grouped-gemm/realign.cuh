@@ -3,10 +3,13 @@
 // A row's 128 bytes lie in nine aligned chunks. Eight are copied to the row's place and one to a spare place, so loads in
 // flight take no registers. Once they have landed, each lane shifts one row into place. The eight are whole sectors,
 // which L2 would otherwise send twice, so the spare chunk is the first or the last.
+//
+// Rows that all start at multiples of 8 bytes are copied straight to their places, in words of that size.
 #pragma once
 #include "grouped-gemm/source.cuh"
 
 constexpr u32 CHUNK_BYTES = 16, SECTOR_BYTES = 32, ROW_CHUNKS = BOX_BYTES / CHUNK_BYTES;
+constexpr u32 WORD_BYTES = 8, ROW_WORDS = BOX_BYTES / WORD_BYTES;
 
 // What is left to do to a row, in one register.
 struct RowNote {
@@ -46,21 +49,14 @@ class RowsPlace {
   Spares& spares;
 };
 
-// The bits that the shift of any row can have: all from the lowest up.
-template <class Traits> DEVICE u32 any_shift_of(const Operand& operand) {
-  const u32 bits = u64(operand.side.data.data) | operand.side.data.pitch | operand.slab;
-  return Traits::LISTED ? NONE : bits | -bits;
-}
-
-// Moves some chunks down by `shift % 16` bytes, which leaves the last one undefined. Most pitches need only one or two
-// of the three steps, so those are left out whose bits are not in `any_shift`.
-template <u32 CHUNKS> DEVICE void shift_down(uint4 (&chunks)[CHUNKS], u32 shift, u32 any_shift) {
+// Moves some chunks down by `shift % 16` bytes, which leaves the last one undefined. Branches that leave out the steps
+// which a pitch does not need cost more than those steps.
+template <u32 CHUNKS> DEVICE void shift_down(uint4 (&chunks)[CHUNKS], u32 shift) {
   constexpr u32 KEPT = 4 * (CHUNKS - 1);
   u32* const words = reinterpret_cast<u32*>(chunks);
-  if (any_shift & 8) UNROLL for (u32 w = 0; w < KEPT + 2; ++w) words[w] = shift & 8 ? words[w + 2] : words[w];
-  if (any_shift & 4) UNROLL for (u32 w = 0; w < KEPT + 1; ++w) words[w] = shift & 4 ? words[w + 1] : words[w];
-  if (any_shift & 3)
-    UNROLL for (u32 w = 0; w < KEPT; ++w) words[w] = __funnelshift_r(words[w], words[w + 1], 8 * shift);
+  UNROLL for (u32 w = 0; w < KEPT + 2; ++w) words[w] = shift & 8 ? words[w + 2] : words[w];
+  UNROLL for (u32 w = 0; w < KEPT + 1; ++w) words[w] = shift & 4 ? words[w + 1] : words[w];
+  UNROLL for (u32 w = 0; w < KEPT; ++w) words[w] = __funnelshift_r(words[w], words[w + 1], 8 * shift);
 }
 
 // Clears this lane's row from `byte` on.
@@ -71,7 +67,7 @@ DEVICE void clear_row(const RowsPlace& place, u32 byte) {
 }
 
 // Each lane shifts its row into place, once the copies of all have landed. There must be registers for AT_ONCE chunks.
-template <u32 AT_ONCE> DEVICE void shift_rows(const RowsPlace& place, RowNote note, u32 any_shift) {
+template <u32 AT_ONCE> DEVICE void shift_rows(const RowsPlace& place, RowNote note) {
   const u32 is_late = note.shift() / CHUNK_BYTES;
   const auto read = [&](u32 chunk) -> uint4 {
     const bool is_spare = chunk == 0 && is_late || chunk == ROW_CHUNKS && !is_late;
@@ -82,7 +78,7 @@ template <u32 AT_ONCE> DEVICE void shift_rows(const RowsPlace& place, RowNote no
     UNROLL for (u32 first = 0; first < ROW_CHUNKS; first += AT_ONCE) {
       uint4 chunks[AT_ONCE + 1] = {next};
       UNROLL for (u32 i = 1; i <= AT_ONCE; ++i) next = chunks[i] = read(first + i);
-      shift_down(chunks, note.shift(), any_shift);
+      shift_down(chunks, note.shift());
       UNROLL for (u32 i = 0; i < AT_ONCE; ++i) place.at(lane_id(), first + i) = chunks[i];
     }
   }
@@ -105,6 +101,10 @@ template <class Traits> class RowCopier {
     origin = opaque(start_at(team(), 0));
     to_spare = opaque(u32(spare_of(start_at(lane_id(), some_k)) - start_at(team(), some_k)));
     shift = start_at(lane_id(), some_k) % SECTOR_BYTES;
+    const u32 any_shift = __reduce_or_sync(ALL_LANES, shift);
+    if (!Traits::GATHERED && any_shift % CHUNK_BYTES == WORD_BYTES) {
+      origin = opaque(start_at(word_team(), 0) + own_word() * WORD_BYTES), to_spare = IN_WORDS;
+    }
   }
 
   // Starts loading where Gathered rows lie, for the `copy` at `k`.
@@ -116,15 +116,19 @@ template <class Traits> class RowCopier {
   DEVICE void copy(const RowsPlace& place, i32 k) const {
     if (!is_used) return void(place.note() = {});
     const u32 row = row_at(k) + lane_id(), own = Traits::GATHERED ? source.gathered_row(row, index) : row;
+    const auto whole_shift = [&] { return Traits::GATHERED ? u32(start_of(own, col_at(k)) % SECTOR_BYTES) : shift; };
+    u32 shift_left;
     if (k < inner.first || k > inner.last) {
-      copy_at_edge(place, own, col_at(k));
+      copy_at_edge(place, own, col_at(k)), shift_left = whole_shift();
     } else if constexpr (Traits::GATHERED) {
-      copy_gathered(place, own, col_at(k));
+      copy_gathered(place, own, col_at(k)), shift_left = whole_shift();
+    } else if (to_spare == IN_WORDS) {
+      copy_words(place, k), shift_left = 0;
     } else {
-      copy_in_order(place, k);
+      copy_in_order(place, k), shift_left = whole_shift();
     }
     const u32 excess = Traits::K_MAJOR ? BOX_BYTES - source.bytes_from(k, BOX_BYTES) : 0;
-    place.note() = RowNote::of(Traits::GATHERED ? start_of(own, col_at(k)) % SECTOR_BYTES : shift, excess);
+    place.note() = RowNote::of(shift_left, excess);
   }
 
  private:
@@ -135,6 +139,11 @@ template <class Traits> class RowCopier {
   // Eight lanes copy a row, a chunk each.
   static DEVICE u32 team() { return lane_id() / ROW_CHUNKS; }
   static DEVICE u32 own_chunk() { return lane_id() % ROW_CHUNKS; }
+
+  // Or sixteen, a word each. There is then no spare chunk, and `to_spare` says so, since no register is left for a flag.
+  static DEVICE u32 word_team() { return lane_id() / ROW_WORDS; }
+  static DEVICE u32 own_word() { return lane_id() % ROW_WORDS; }
+  static constexpr i32 IN_WORDS = -0x7FFFFFFF;
 
   // This lane's place among the four rows from `top`. The swizzle repeats every eight rows.
   static DEVICE uint4& target(const RowsPlace& place, u32 top) {
@@ -181,6 +190,17 @@ template <class Traits> class RowCopier {
       copy_async_or_zero(target(place, top), pointer(chunk_of(start)), source.has_row(row + top));
     }
     copy_async_or_zero(place.spare(), spare, source.has_row(row - team() + lane_id()) && shift != 0);
+  }
+
+  DEVICE void copy_words(const RowsPlace& place, i32 k) const {
+    constexpr u32 ROWS = WARP / ROW_WORDS, CHUNK_WORDS = CHUNK_BYTES / WORD_BYTES;
+    const u32 row = opaque(row_at(k) + word_team()), word = opaque(own_word());
+    u64 start = origin + k * u64(Traits::K_MAJOR ? ELEMENT_BYTES : source.pitch());
+    UNROLL for (u32 top = 0; top < WARP; top += ROWS, start += ROWS * source.pitch()) {
+      auto* chunk = reinterpret_cast<Word<WORD_BYTES>*>(&place.at(top % 8 + word_team(), word / CHUNK_WORDS));
+      Word<WORD_BYTES>& target = chunk[top / 8 * 8 * ROW_WORDS + word % CHUNK_WORDS];
+      copy_word_async(target, pointer(start), source.has_row(row + top) ? WORD_BYTES : 0);
+    }
   }
 
   // `own` is the source's row for this lane's, here and below.

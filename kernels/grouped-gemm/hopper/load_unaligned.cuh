@@ -27,7 +27,7 @@ template <class TraitsA, class TraitsB> class UnalignedProducer {
       WorkTile tile;
       is_open = queue.pop(tile);
       if (is_open) load(p, tile);
-      if (!is_open || k_blocks_of(tile) < IN_FLIGHT) drain(p);
+      if (!is_open || k_blocks_of(tile) < IN_FLIGHT) drain();
     }
   }
 
@@ -55,18 +55,18 @@ template <class TraitsA, class TraitsB> class UnalignedProducer {
         copier.copy(place(filling.index, part), k_at(tile, i)), commit_copies();
         if (!A::K_MAJOR) copier.fetch_index(k_at(tile, i + 1));
         await_copies<PARTS * IN_FLIGHT>(), __syncwarp();
-        shift_rows<CHUNKS_AT_ONCE>(place(oldest, part), notes[part], any_shift(p, part));
+        shift_rows<CHUNKS_AT_ONCE>(place(oldest, part), notes[part]);
       });
       filling.advance(), ++in_flight;
       if (shifts) hand_over();
     }
   }
 
-  DEVICE void drain(const Params& p) {
+  DEVICE void drain() {
     await_copies<0>(), __syncwarp();
     while (in_flight > 0) {
       NO_UNROLL for (u32 part = 0; part < PARTS; ++part) {
-        shift_rows<CHUNKS_AT_ONCE>(place(oldest, part), place(oldest, part).note(), any_shift(p, part));
+        shift_rows<CHUNKS_AT_ONCE>(place(oldest, part), place(oldest, part).note());
       }
       hand_over();
     }
@@ -76,12 +76,6 @@ template <class TraitsA, class TraitsB> class UnalignedProducer {
     fence_async_shared();
     arrive_as_warp(shared.stage_pipeline.full[oldest]);
     oldest = oldest + 1 < STAGES ? oldest + 1 : 0, --in_flight;
-  }
-
-  // FP8 has no registers for the branches that leave steps out.
-  static DEVICE u32 any_shift(const Params& p, u32 part) {
-    if (PROMOTES) return NONE;
-    return part == 0 ? any_shift_of<TraitsB>(p.b) : any_shift_of<TraitsA>(p.a);
   }
 
   DEVICE RowsPlace place(u32 stage, u32 part) const {

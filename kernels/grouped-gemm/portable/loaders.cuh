@@ -95,7 +95,7 @@ template <class Traits, u32 FIRST_WARP> class RealigningLoader {
 
   DEVICE void finish(Stage& stage) {
     __syncwarp();
-    if (takes_part()) shift_rows<2>(place_in(stage), place_in(stage).note(), NONE);
+    if (takes_part()) shift_rows<2>(place_in(stage), place_in(stage).note());
   }
 
  private:
