@@ -4,7 +4,8 @@
 // flight take no registers. Once they have landed, each lane shifts one row into place. The eight are whole sectors,
 // which L2 would otherwise send twice, so the spare chunk is the first or the last.
 //
-// Rows that all start at multiples of 8 bytes are copied straight to their places, in words of that size.
+// Rows that all start at multiples of 8 bytes can go straight to their places, in words of that size. The portable kernel
+// has no registers for that choice.
 #pragma once
 #include "grouped-gemm/source.cuh"
 
@@ -86,7 +87,7 @@ template <u32 AT_ONCE> DEVICE void shift_rows(const RowsPlace& place, RowNote no
 }
 
 // Copies the `part`-th 32 rows of an operand's boxes, for each k-block of a tile. All lanes call everything together.
-template <class Traits> class RowCopier {
+template <class Traits, bool HAS_WORDS = false> class RowCopier {
   static constexpr u32 ELEMENT_BYTES = Source<Traits>::ELEMENT_BYTES, AT_ONCE = WARP / ROW_CHUNKS;
 
  public:
@@ -101,8 +102,7 @@ template <class Traits> class RowCopier {
     origin = opaque(start_at(team(), 0));
     to_spare = opaque(u32(spare_of(start_at(lane_id(), some_k)) - start_at(team(), some_k)));
     shift = start_at(lane_id(), some_k) % SECTOR_BYTES;
-    const u32 any_shift = __reduce_or_sync(ALL_LANES, shift);
-    if (!Traits::GATHERED && any_shift % CHUNK_BYTES == WORD_BYTES) {
+    if (HAS_WORDS && !Traits::GATHERED && __reduce_or_sync(ALL_LANES, shift) % CHUNK_BYTES == WORD_BYTES) {
       origin = opaque(start_at(word_team(), 0) + own_word() * WORD_BYTES), to_spare = IN_WORDS;
     }
   }
@@ -122,7 +122,7 @@ template <class Traits> class RowCopier {
       copy_at_edge(place, own, col_at(k)), shift_left = whole_shift();
     } else if constexpr (Traits::GATHERED) {
       copy_gathered(place, own, col_at(k)), shift_left = whole_shift();
-    } else if (to_spare == IN_WORDS) {
+    } else if (HAS_WORDS && to_spare == IN_WORDS) {
       copy_words(place, k), shift_left = 0;
     } else {
       copy_in_order(place, k), shift_left = whole_shift();

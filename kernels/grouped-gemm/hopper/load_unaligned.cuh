@@ -37,9 +37,9 @@ template <class TraitsA, class TraitsB> class UnalignedProducer {
     const Source<TraitsA> source_a(p, p.a, problem, problem.m);
     const Source<TraitsB> source_b(p, p.b, problem, problem.n);
     const u32 first_k = k_at(tile, 0);
-    RowCopier<TraitsB> b(source_b, warp, tile.col, problem.n - tile.col, first_k);
-    RowCopier<TraitsA> upper(source_a, warp, tile.row, tile.rows, first_k);
-    RowCopier<TraitsA> lower(source_a, REALIGNING_WARPS + warp, tile.row, tile.rows, first_k);
+    RowCopier<TraitsB, true> b(source_b, warp, tile.col, problem.n - tile.col, first_k);
+    RowCopier<TraitsA, true> upper(source_a, warp, tile.row, tile.rows, first_k);
+    RowCopier<TraitsA, true> lower(source_a, REALIGNING_WARPS + warp, tile.row, tile.rows, first_k);
     const auto for_each_part = [&](auto step) {
       step(0, b), step(1, upper);
       if constexpr (PARTS > 2) step(2, lower);
