@@ -4,8 +4,8 @@
 // flight take no registers. Once they have landed, each lane shifts one row into place. The eight are whole sectors,
 // which L2 would otherwise send twice, so the spare chunk is the first or the last.
 //
-// Rows that all start at multiples of 8 bytes can go straight to their places, in words of that size. The portable kernel
-// has no registers for that choice.
+// Rows that all start at multiples of 8 bytes can go straight to their places, in words of that size. The portable
+// kernel has no registers for that choice.
 #pragma once
 #include "grouped-gemm/source.cuh"
 
@@ -140,7 +140,7 @@ template <class Traits, bool HAS_WORDS = false> class RowCopier {
   static DEVICE u32 team() { return lane_id() / ROW_CHUNKS; }
   static DEVICE u32 own_chunk() { return lane_id() % ROW_CHUNKS; }
 
-  // Or sixteen, a word each. There is then no spare chunk, and `to_spare` says so, since no register is left for a flag.
+  // Or sixteen, a word each. There is then no spare chunk, and `to_spare` says so: a flag would take a register.
   static DEVICE u32 word_team() { return lane_id() / ROW_WORDS; }
   static DEVICE u32 own_word() { return lane_id() % ROW_WORDS; }
   static constexpr i32 IN_WORDS = -0x7FFFFFFF;

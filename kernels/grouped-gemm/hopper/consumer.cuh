@@ -13,7 +13,7 @@ constexpr u32 MAINLOOP_STEP = BOX_ROWS;
 constexpr u32 MAINLOOP_STEP = REALIGNS ? BOX_ROWS : M_STEP;
 #endif
 
-// `AccumulateEpilogue` begins by waiting for the last tile's stores. The 16-bit mainloop hides that behind its first k-block.
+// `AccumulateEpilogue` begins by waiting for the last tile's stores. `Mainloop16` hides that behind a k-block.
 constexpr bool BEGINS_LATE =
     ACCUMULATE && EPILOGUE == Epilogue::TmaStore && OUT_TYPE::BITS == 16 && !PROMOTES && !EXPANDS && !SPLITS_K;
 

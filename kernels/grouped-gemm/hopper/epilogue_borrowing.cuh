@@ -1,6 +1,6 @@
 // Stores the highest FP8 tiles. A consumer has four subtiles and room for two boxes, and waiting for TMA to read those
-// would hold up its next tile. So the other two go where its rows of A were in the last k-block, which the other consumer
-// does not read. The mainloop releases that stage during the next tile.
+// would hold up its next tile. So the other two go where its rows of A were in the last k-block, which the other
+// consumer does not read. The mainloop releases that stage during the next tile.
 #pragma once
 #include "grouped-gemm/hopper/epilogue.cuh"
 #include "grouped-gemm/hopper/stage_reader.cuh"
