@@ -1,7 +1,7 @@
 // Epilogues take a tile from a consumer's accumulators to the output. Each consumer makes one, and for every tile:
 //
 //   prefetch(p, tile)     static; runs in the TMA warp after the tile's last load, a few k-blocks ahead of the consumers
-//   begin(p, tile)        before the mainloop, to start loads that the mainloop then hides
+//   begin(p, tile)        before the mainloop, or early in it if BEGINS_LATE, to start loads that it then hides
 //   take(accumulators)    after it. Every tile height has its own mainloop and accumulators, and a copy of this
 //   store(p, tile)        exists once, and does the rest. It takes the subtiles in the order of `subtile_of`.
 //                         One that READS_SAVED or borrows a stage also gets the consumer's `StageReader`
