@@ -9,7 +9,7 @@ from torch import Tensor
 from fusewire import _layer
 from fusewire._activation import SWIGLU, Activation, Clamp
 from fusewire._linear import grouped_linear
-from fusewire._operands import Precision, StoredWeights, Weights, autocast, is_transposed_view
+from fusewire._operands import Precision, StoredWeights, autocast, is_transposed_view, parts_of
 from fusewire._routing import combine, dispatch, sort_choices
 
 
@@ -43,15 +43,16 @@ def experts(
         if not callable(activation):
             raise TypeError(f"activation is {activation!r}, but must be an Activation or a function of a tensor")
         _layer.check_tokens(x, ids, gates)
-        routing = sort_choices(_as_rows(ids), _as_rows(gates), Weights.of("up", up).values.size(0))
+        routing = sort_choices(_as_rows(ids), _as_rows(gates), parts_of("up", up)[0].size(0))
         rows = dispatch(_as_rows(x), routing)
         options: dict[str, Any] = {"transposed": transposed, "precision": precision, "sm_budget": sm_budget}
         rows = grouped_linear(rows, up, routing.offsets, up_bias, **options)
         rows = grouped_linear(activation(rows).to(rows.dtype), down, routing.offsets, down_bias, **options)
         return combine(rows, routing).view(x.shape)
 
-    (up, *up_scales), (down, *down_scales) = Weights.of("up", up), Weights.of("down", down)
-    is_stored = up_scales[0] is not None
+    up, up_scales, up_tensor_scales = parts_of("up", up)
+    down, down_scales, down_tensor_scales = parts_of("down", down)
+    is_stored = up_scales is not None
     x, (up, down) = autocast(x, [up, down], is_stored or precision is not None)
     if not is_stored and is_transposed_view(up) and is_transposed_view(down):
         up, down, transposed = up.mT, down.mT, not transposed
@@ -61,7 +62,7 @@ def experts(
         raise TypeError(f"clamp is {clamp!r}, but must be a Clamp")
     limits = None if clamp is None else [float(field) for field in clamp]
     tensors = x, ids, gates, up, down, up_bias, down_bias
-    arguments = *tensors, *up_scales, *down_scales, function, gate, limits
+    arguments = *tensors, up_scales, up_tensor_scales, down_scales, down_tensor_scales, function, gate, limits
     is_trained = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     # Under `vmap`, a tensor does not show that it needs a gradient.
     if not is_trained and sm_budget is None and not torch._C._are_functorch_transforms_active():

@@ -1,7 +1,8 @@
 """The expert layer's operations: inference, and the two passes of training."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from fusewire._library import (
     training_operation,
     unknown_size,
 )
-from fusewire._operands import Precision, Weights, new_seed
+from fusewire._operands import Weights, new_seed
 
 _ARGUMENTS = (
     "Tensor x, Tensor ids, Tensor gates, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, "
@@ -27,7 +28,7 @@ _ARGUMENTS = (
 )
 # Those that can have gradients. They come before the other tensors, and the tensors before the options.
 _DIFFERENTIABLE = "x", "ids", "gates", "up", "down", "up_bias", "down_bias"
-_TENSORS = _ARGUMENTS.count("Tensor")
+_FIRST_SCALES, _TENSORS = len(_DIFFERENTIABLE), _ARGUMENTS.count("Tensor")
 
 
 def check_tokens(x: Tensor, ids: Tensor, gates: Tensor) -> None:
@@ -39,63 +40,41 @@ def check_tokens(x: Tensor, ids: Tensor, gates: Tensor) -> None:
         raise ValueError(f"x has the shape {list(x.shape)}, but must have the tokens of ids, which has {list(shape)}")
 
 
-class _Call(NamedTuple):
+class _Call:
     """`_ARGUMENTS`, which every operation has."""
 
-    x: Tensor
-    ids: Tensor
-    gates: Tensor
-    up: Tensor
-    down: Tensor
-    up_bias: Tensor | None
-    down_bias: Tensor | None
-    up_scales: Tensor | None
-    up_tensor_scales: Tensor | None
-    down_scales: Tensor | None
-    down_tensor_scales: Tensor | None
-    function: str
-    gate: str
-    clamp: list[float] | None
-    transposed: bool
-    precision: Precision
-    sm_budget: int | None
-
-    def weights(self) -> tuple[Weights, Weights]:
-        up = Weights(self.up, self.up_scales, self.up_tensor_scales)
-        return up, Weights(self.down, self.down_scales, self.down_tensor_scales)
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        self.x, self.ids, self.gates, up, down, self.up_bias, self.down_bias = arguments[:_FIRST_SCALES]
+        up_scales, up_tensor_scales, down_scales, down_tensor_scales = arguments[_FIRST_SCALES:_TENSORS]
+        self.up = Weights(up, up_scales, up_tensor_scales)
+        self.down = Weights(down, down_scales, down_tensor_scales)
+        self.activation: _native.Activation = tuple(arguments[_TENSORS:-3])
+        self.transposed, self.precision, self.sm_budget = arguments[-3:]
 
     def check(self) -> tuple[int, int, int]:
         """Returns the experts, `hidden` and `inner`. The crates check the rest, but see a stack as one matrix."""
-        up, down = self.weights()
+        up, down = self.up, self.down
         count, hidden, inner = down.features("down", self.transposed)
         if up.features("up", self.transposed)[0] != count:
-            raise ValueError(f"up has {self.up.shape[0]} experts, but down has {count}")
+            raise ValueError(f"up has {up.values.shape[0]} experts, but down has {count}")
         check_tokens(self.x, self.ids, self.gates)
         up.check("up", self.x, self.precision)
         down.check("down", self.x, self.precision)
-        if (up.scales is None, up.is_stored_fp8()) != (down.scales is None, down.is_stored_fp8()):
-            raise TypeError(f"down is {self.down.dtype}, but up is {self.up.dtype}: they have one format")
-        for name, bias in (("up_bias", self.up_bias), ("down_bias", self.down_bias)):
-            if bias is not None:
-                check_shape(name, bias, count, "features")
+        if up.quantization() != down.quantization():
+            raise TypeError(f"down is {down.values.dtype}, but up is {up.values.dtype}: they have one format")
+        if self.up_bias is not None:
+            check_shape("up_bias", self.up_bias, count, "features")
+        if self.down_bias is not None:
+            check_shape("down_bias", self.down_bias, count, "features")
         return count, hidden, inner
 
     def for_native(self) -> tuple[tuple[Tensor, Tensor, Tensor], "_native.Experts"]:
-        up, down = self.weights()
-        operands = up.operand(self.precision), down.operand(self.precision)
-        experts = self.up.shape[0], operands, (self.up_bias, self.down_bias), self.activation(), self.transposed
+        operands = self.up.operand(self.precision), self.down.operand(self.precision)
+        experts = self.up.values.shape[0], operands, (self.up_bias, self.down_bias), self.activation, self.transposed
         return (self.x, self.ids, self.gates), experts
 
     def training(self, frozen: bool) -> "_native.Training":
         return frozen, as_budget(self.sm_budget)
-
-    def activation(self) -> "_native.Activation":
-        return self.function, self.gate, self.clamp
-
-    def quantization(self) -> str:
-        if self.up_scales is not None:
-            return "fp8" if self.weights()[0].is_stored_fp8() else "weights_only"
-        return self.precision or "none"
 
     def saved_lens(self, frozen: bool) -> tuple[int, int]:
         sizes, choices = self.check(), (math.prod(self.ids.shape[:-1]), self.ids.size(-1))
@@ -103,12 +82,13 @@ class _Call(NamedTuple):
             return 0, 0
         if are_symbolic(*choices, *sizes):
             return unknown_size(), unknown_size()
-        return _native.saved_lens(*choices, sizes, self.activation(), self.quantization(), frozen)
+        quantization = self.up.quantization() or self.precision or "none"
+        return _native.saved_lens(*choices, sizes, self.activation, quantization, frozen)
 
 
 @inference_operation(f"experts_inference({_ARGUMENTS}) -> Tensor")
 def inference(*arguments: Any) -> Tensor:
-    call = _Call(*arguments)
+    call = _Call(arguments)
     call.check()
     y = torch.empty_like(call.x, memory_format=torch.contiguous_format)
     if has_data(y):
@@ -124,22 +104,22 @@ def _backward(
     dy: Tensor, routing: Tensor, saved: Tensor, seed: Tensor | None, wanted: list[bool], frozen: bool, *arguments: Any
 ) -> list[Tensor]:
     """The gradients that are `wanted` of the `_DIFFERENTIABLE` arguments."""
-    call, is_wanted = _Call(*arguments), dict(zip(_DIFFERENTIABLE, wanted, strict=True))
+    call, is_wanted = _Call(arguments), dict(zip(_DIFFERENTIABLE, wanted, strict=True))
 
     def allocate(name: str) -> Tensor | None:
-        like = getattr(call, name)
+        like = arguments[_DIFFERENTIABLE.index(name)]
         return like.new_empty(like.shape) if is_wanted[name] else None
 
     # The largest gradient comes last, when the workspace has been freed.
     defers_up = is_wanted["up"] and dy.is_cuda and call.precision is None
     dx, dgates, ddown, dup_bias, ddown_bias = map(allocate, ("x", "gates", "down", "up_bias", "down_bias"))
-    width = call.weights()[0].features("up", call.transposed)[1]
+    width = call.up.features("up", call.transposed)[1]
     dup, dproduct = (None, dy.new_empty(call.ids.numel(), width)) if defers_up else (allocate("up"), None)
     if has_data(dy):
         outputs = dx, dgates, dup, ddown, dup_bias, ddown_bias, dproduct
         _native.experts_backward(*call.for_native(), call.training(frozen), dy, (routing, saved), seed, outputs)
     if dproduct is not None:
-        dup = call.up.new_empty(call.up.shape)
+        dup = call.up.values.new_empty(call.up.values.shape)
         if has_data(dy):
             _native.experts_up_wgrad(*call.for_native(), call.training(frozen), dproduct, routing, dup)
     return [gradient for gradient in (dx, dgates, dup, ddown, dup_bias, ddown_bias) if gradient is not None]
@@ -157,8 +137,9 @@ def _differentiate(ctx: Context, dy: Tensor | None, *_: None) -> tuple[Tensor | 
     if dy is None:
         return (None,) * len(ctx.needs_input_grad)
     routing, saved, *tensors = ctx.saved_tensors
-    call, wanted = _Call._make([*tensors, *ctx.options]), list(ctx.needs_input_grad[: len(_DIFFERENTIABLE)])
-    found = iter(_backward(dy, routing, saved, new_seed(dy, call.precision), wanted, ctx.frozen, *call))
+    arguments, wanted = [*tensors, *ctx.options], list(ctx.needs_input_grad[: len(_DIFFERENTIABLE)])
+    seed = new_seed(dy, _Call(arguments).precision)
+    found = iter(_backward(dy, routing, saved, seed, wanted, ctx.frozen, *arguments))
     others = [None] * (len(ctx.needs_input_grad) - len(wanted))
     return *(next(found) if is_wanted else None for is_wanted in wanted), *others
 
@@ -166,7 +147,7 @@ def _differentiate(ctx: Context, dy: Tensor | None, *_: None) -> tuple[Tensor | 
 @training_operation(f"experts_forward({_ARGUMENTS}, bool frozen) -> (Tensor, Tensor, Tensor)", _save, _differentiate)
 def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and the bytes of the routing and the activations. `frozen` weights get no gradients."""
-    call, frozen = _Call._make(arguments[:-1]), arguments[-1]
+    call, frozen = _Call(arguments[:-1]), arguments[-1]
     routing, saved = (call.x.new_empty(length, dtype=torch.uint8) for length in call.saved_lens(frozen))
     outputs = call.x.new_empty(call.x.shape), routing, saved
     if has_data(call.x):

@@ -13,6 +13,7 @@ from fusewire._operands import (
     autocast,
     is_transposed_view,
     new_seed,
+    parts_of,
     token_operand,
 )
 
@@ -38,7 +39,7 @@ def grouped_linear(
     product and of both its gradients are cast to that. Rows after the last group give zeros. The products use at
     most `sm_budget` SMs.
     """
-    weight, scales, tensor_scales = Weights.of("weight", weight)
+    weight, scales, tensor_scales = parts_of("weight", weight)
     x, (weight,) = autocast(x, [weight], scales is not None or precision is not None)
     if scales is None and is_transposed_view(weight):
         weight, transposed = weight.mT, not transposed
@@ -66,7 +67,7 @@ def _forward(
     weights.check("weight", x, precision)
     y = x.new_empty(x.shape[0], out_features)
     if has_data(x):
-        of_tokens = "fp8" if weights.is_stored_fp8() else precision
+        of_tokens = "fp8" if weights.quantization() == "fp8" else precision
         tokens = token_operand(x, offsets, of_tokens, rowwise=True, columnwise=False)
         _native.grouped_gemm(
             tokens, weights.operand(precision), offsets, bias, (transposed, False, as_budget(sm_budget)), y

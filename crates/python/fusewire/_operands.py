@@ -11,6 +11,10 @@ from fusewire._casts import Quantized, quantize
 from fusewire._hadamard import DEFAULT_SIGNS
 
 Precision = Literal["fp8", "nvfp4"] | None
+# A tensor, with a checkpoint's scales and tensor scales or with none.
+Parts = tuple[Tensor, Tensor | None, Tensor | None]
+# As the native module takes it: that, or what a cast wrote.
+Operand = Parts | Quantized
 
 _WIDE = (torch.bfloat16, torch.float16, torch.float32)
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -37,24 +41,27 @@ class StoredWeights(NamedTuple):
     tensor_scales: Tensor | None = None
 
 
-class Weights(NamedTuple):
+def parts_of(name: str, weights: Tensor | StoredWeights) -> Parts:
     """Either kind, as the operations take it. A list of tensors in a schema would double the host time of a call."""
+    if isinstance(weights, Tensor):
+        return weights, None, None
+    if not isinstance(weights, StoredWeights):
+        raise TypeError(f"{name} is a {type(weights).__name__}, but must be a Tensor or StoredWeights")
+    # transformers makes parameters of them, which ask for gradients.
+    return StoredWeights._make([part.detach() if part is not None and part.requires_grad else part for part in weights])
 
-    values: Tensor
-    scales: Tensor | None = None
-    tensor_scales: Tensor | None = None
 
-    @staticmethod
-    def of(name: str, weights: Tensor | StoredWeights) -> "Weights":
-        if isinstance(weights, Tensor):
-            return Weights(weights)
-        if not isinstance(weights, StoredWeights):
-            raise TypeError(f"{name} is a {type(weights).__name__}, but must be a Tensor or StoredWeights")
-        # transformers makes parameters of them, which ask for gradients.
-        return Weights._make([part.detach() if part is not None and part.requires_grad else part for part in weights])
+class Weights:
+    """Those parts, inside an operation."""
 
-    def is_stored_fp8(self) -> bool:
-        return self.scales is not None and self.values.dtype in _FP8
+    def __init__(self, values: Tensor, scales: Tensor | None, tensor_scales: Tensor | None) -> None:
+        self.values, self.scales, self.tensor_scales = values, scales, tensor_scales
+
+    def quantization(self) -> Literal["fp8", "weights_only"] | None:
+        """What follows from their being stored quantized. Four-bit weights leave the tokens in 16 bits."""
+        if self.scales is None:
+            return None
+        return "fp8" if self.values.dtype in _FP8 else "weights_only"
 
     def features(self, name: str, transposed: bool) -> tuple[int, int, int]:
         """The groups, the output features and the input features."""
@@ -62,7 +69,7 @@ class Weights(NamedTuple):
         if len(shape) != 3:
             raise ValueError(f"{name} has the shape {list(shape)}, but must be a stack of matrices")
         groups, rows, cols = shape
-        if self.scales is not None and not self.is_stored_fp8():
+        if self.scales is not None and self.values.dtype not in _FP8:
             cols *= 2
         return (groups, cols, rows) if transposed else (groups, rows, cols)
 
@@ -96,18 +103,14 @@ class Weights(NamedTuple):
                 f"tensor_scales has the shape {list(whole.shape)}, but must have [], [{count}] or [{count}, 2]"
             )
 
-    def operand(self, precision: Precision) -> "Operand":
+    def operand(self, precision: Precision) -> Operand:
         if precision is None:
-            return self
+            return self.values, self.scales, self.tensor_scales
         if precision == "fp8":
             cast = partial(quantize, self.values, "128x128", columnwise=True, propagate_infinity=True)
         else:
             cast = partial(quantize, self.values, "nvfp4", columnwise=True, square_blocks=True)
         return cached(self.values, precision, cast)
-
-
-# As the native module takes it: a tensor with a checkpoint's scales or with none, or what a cast wrote.
-Operand = tuple[Tensor, Tensor | None, Tensor | None] | Quantized
 
 
 def is_transposed_view(weight: Tensor) -> bool:
