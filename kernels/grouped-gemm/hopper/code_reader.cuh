@@ -10,6 +10,11 @@
 // The run of K that one `Factors` serves.
 constexpr u32 RUN = BLOCKS_ALONG_K && Format::LENGTH > 16 ? 32 : 16;
 
+// Where blocks do not run along K, each lane's scale lies in another line of L1, and those loads take the bandwidth that
+// wgmma needs. But the consumer's four warps want neighbouring bytes. So a warp fetches a quarter of the lines for all
+// four, and they trade. Only a stage of four-bit codes has room for that.
+constexpr bool TRADES_SCALES = !BLOCKS_ALONG_K && B::Type::BITS == 4;
+
 // The factors of one stage of codes. The rows of a checkpoint's scales start at any byte, which rules out TMA. The four
 // lanes of a quad need the same ones, so each fetches a quarter, a stage ahead, and shuffles hand them out.
 class QuadFactors {
@@ -18,7 +23,8 @@ class QuadFactors {
   DEVICE void begin(const BlockScales& view, const Problem& problem, u32 col) {
     scales = view, lines = scale_lines(problem), extent = scale_extent(problem), this->col = col;
     UNROLL for (u32 i = 0; i < 2; ++i) rows[i] = scales.row(min(col + m_line_of(2 * i), lines - 1));
-    own_k = lane_id() % 4 * HELD * RUN;
+    own_k = (TRADES_SCALES ? own_warp() : lane_id() % 4) * HELD * RUN;
+    if (TRADES_SCALES) this->col += lane_id() % 4 * 16 - warp_line();
     fetch();
   }
 
@@ -34,6 +40,19 @@ class QuadFactors {
       }
     }
     own_k += CODE_K;
+  }
+
+  // Swaps what was fetched with the thread whose warp is this one's place in its quad, and the reverse. They meet in the
+  // half of the full `stage` that has the next tile's codes, in chunks that share no bank.
+  DEVICE void trade(CodeStage& stage) {
+    const u32 consumer = threadIdx.x / WARPGROUP - 1;
+    const auto place = [&](u32 warp, u32 member) -> uint4& {
+      return stage.boxes[warp / 2].chunk(warp % 2 * WARP + lane_id() / 4 * 4 + member, 4 + (warp ^ consumer));
+    };
+    place(own_warp(), lane_id() % 4) = {fetched[0][0], fetched[0][1], fetched[1][0], fetched[1][1]};
+    sync_named<WARPGROUP>(consumer);
+    const uint4 own = place(lane_id() % 4, own_warp());
+    fetched[0][0] = own.x, fetched[0][1] = own.y, fetched[1][0] = own.z, fetched[1][1] = own.w;
   }
 
   // Takes up the stage that was fetched.
@@ -57,7 +76,9 @@ class QuadFactors {
 
  private:
   static constexpr u32 HELD = CODE_K / RUN / 4;
+  static_assert(!TRADES_SCALES || HELD == 2);
 
+  static DEVICE u32 own_warp() { return warp_line() / 16; }
   static DEVICE void fence(u32& factors) { asm volatile("" : "+r"(factors)::"memory"); }
   static DEVICE void fence(u64& factors) { asm volatile("" : "+l"(factors)::"memory"); }
 
@@ -119,10 +140,16 @@ class CodeReader {
 
   // Takes up the next stage.
   DEVICE void enter() {
-    const bool is_full = storage.pipeline.full[state.index].has_ended(state.phase);
-    factors.take_up();
-    if (!is_full) storage.pipeline.consumer_wait(state);
-    // Before that branch, the loads would need registers of their own, and a move that waits for them.
+    if constexpr (TRADES_SCALES) {
+      storage.pipeline.consumer_wait(state);
+      factors.trade(storage.stages[state.index]);
+      factors.take_up();
+    } else {
+      const bool is_full = storage.pipeline.full[state.index].has_ended(state.phase);
+      factors.take_up();
+      if (!is_full) storage.pipeline.consumer_wait(state);
+    }
+    // Before the wait, the loads would need registers of their own, and a move that waits for them.
     factors.fetch();
   }
 
