@@ -110,18 +110,18 @@ def _backward(
         like = arguments[_DIFFERENTIABLE.index(name)]
         return like.new_empty(like.shape) if is_wanted[name] else None
 
-    # The largest gradient comes last, when the workspace has been freed.
-    defers_up = is_wanted["up"] and dy.is_cuda and call.precision is None
+    # The gradient of `up` comes last, when the workspace has been freed, if the product's is smaller to keep meanwhile.
+    count, width, hidden = call.up.features("up", call.transposed)
+    can_defer = is_wanted["up"] and dy.is_cuda and has_data(dy) and call.precision is None
+    defers_up = can_defer and call.ids.numel() < count * hidden
     dx, dgates, ddown, dup_bias, ddown_bias = map(allocate, ("x", "gates", "down", "up_bias", "down_bias"))
-    width = call.up.features("up", call.transposed)[1]
     dup, dproduct = (None, dy.new_empty(call.ids.numel(), width)) if defers_up else (allocate("up"), None)
     if has_data(dy):
         outputs = dx, dgates, dup, ddown, dup_bias, ddown_bias, dproduct
         _native.experts_backward(*call.for_native(), call.training(frozen), dy, (routing, saved), seed, outputs)
     if dproduct is not None:
         dup = call.up.values.new_empty(call.up.values.shape)
-        if has_data(dy):
-            _native.experts_up_wgrad(*call.for_native(), call.training(frozen), dproduct, routing, dup)
+        _native.experts_up_wgrad(*call.for_native(), call.training(frozen), dproduct, routing, dup)
     return [gradient for gradient in (dx, dgates, dup, ddown, dup_bias, ddown_bias) if gradient is not None]
 
 

@@ -27,6 +27,10 @@ def test_training_and_inference(device: str, precision: str | None) -> None:
         assert_near(ours(*inputs), plain_experts(*inputs), ERRORS[precision])
 
 
+def test_a_batch_whose_product_outweighs_the_weights(device: str) -> None:
+    assert_same_step(fusewire.experts, plain_experts, experts_inputs(device, tokens=300))
+
+
 def gpt_oss(product: Tensor) -> Tensor:
     gate, up = product[..., ::2].clamp(max=1.0), product[..., 1::2].clamp(-1.0, 1.0)
     return gate * torch.sigmoid(1.702 * gate) * (up + 1)
