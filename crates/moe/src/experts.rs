@@ -180,9 +180,11 @@ impl<W, B> ExpertsBase<W, B> {
 impl Experts<'_> {
     /// Checks that the weights and biases are those of `count` experts, and returns their sizes and form.
     pub fn config(&self, count: usize) -> Result<ExpertsConfig> {
-        let as_stack = |name, weights: &Operand<'_>| as_stack(name, weights, count, self.weights_only);
         let mut all = [self.up, self.down].into_iter().chain(self.gate_proj);
         let stored = all.any(|weights| matches!(weights, Operand::Stored(_) | Operand::StoredList(_)));
+        // FP8 tensor cores need the codes along K, and a checkpoint has only its own orientation.
+        let weights_only = self.weights_only || stored && self.transposed;
+        let as_stack = |name, weights: &Operand<'_>| as_stack(name, weights, count, weights_only);
         Ok(ExpertsConfig { stored, ..self.checked(count, as_stack, Shaped::shape)? })
     }
 }

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fusewire import _layer
 from fusewire._activation import SWIGLU, Activation, Clamp
+from fusewire._library import check_shape, check_tensors
 from fusewire._linear import grouped_linear
-from fusewire._operands import Precision, StoredWeights, autocast, is_transposed_view, parts_of
+from fusewire._operands import Precision, StoredWeights, Weights, autocast, is_transposed_view, parts_of
 from fusewire._routing import combine, dispatch, sort_choices
 
 
@@ -39,15 +40,19 @@ def experts(
     Where no gradient can be asked for, nothing is saved and small batches take the decode kernels. An `sm_budget` keeps
     the products to that many SMs, so that they can run beside communication.
     """
+    check_tensors(x=x, ids=ids, gates=gates)
     if not isinstance(activation, Activation):
         if not callable(activation):
             raise TypeError(f"activation is {activation!r}, but must be an Activation or a function of a tensor")
         _layer.check_tokens(x, ids, gates)
         routing = sort_choices(_as_rows(ids), _as_rows(gates), parts_of("up", up)[0].size(0))
         rows = dispatch(_as_rows(x), routing)
-        options: dict[str, Any] = {"transposed": transposed, "precision": precision, "sm_budget": sm_budget}
-        rows = grouped_linear(rows, up, routing.offsets, up_bias, **options)
-        rows = grouped_linear(activation(rows).to(rows.dtype), down, routing.offsets, down_bias, **options)
+        keywords: dict[str, Any] = {"transposed": transposed, "precision": precision, "sm_budget": sm_budget}
+        rows = grouped_linear(rows, up, routing.offsets, up_bias, **keywords)
+        units = activation(rows).to(rows.dtype)
+        inner = Weights(*parts_of("down", down)).features("down", transposed)[2]
+        check_shape("the result of activation", units, rows.shape[0], inner)
+        rows = grouped_linear(units, down, routing.offsets, down_bias, **keywords)
         return combine(rows, routing).view(x.shape)
 
     up, up_scales, up_tensor_scales = parts_of("up", up)
@@ -58,17 +63,20 @@ def experts(
         up, down, transposed = up.mT, down.mT, not transposed
 
     function, gate, clamp = activation
+    if not (isinstance(function, str) and isinstance(gate, str)):
+        raise TypeError(f"activation is {activation!r}, but its function and its gate must be names")
     if clamp is not None and not isinstance(clamp, Clamp):
         raise TypeError(f"clamp is {clamp!r}, but must be a Clamp")
     limits = None if clamp is None else [float(field) for field in clamp]
     tensors = x, ids, gates, up, down, up_bias, down_bias
     arguments = *tensors, up_scales, up_tensor_scales, down_scales, down_tensor_scales, function, gate, limits
+    options = bool(transposed), precision, sm_budget
     is_trained = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     # Under `vmap`, a tensor does not show that it needs a gradient.
-    if not is_trained and sm_budget is None and not torch._C._are_functorch_transforms_active():
-        return _layer.inference(*arguments, transposed, precision, None)
+    if not is_trained and not torch._C._are_functorch_transforms_active():
+        return _layer.inference(*arguments, *options)
     frozen = not (torch.is_grad_enabled() and (up.requires_grad or down.requires_grad))
-    return _layer.forward(*arguments, transposed, precision, sm_budget, frozen)[0]
+    return _layer.forward(*arguments, *options, frozen)[0]
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

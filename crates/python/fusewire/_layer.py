@@ -60,7 +60,7 @@ class _Call:
         check_tokens(self.x, self.ids, self.gates)
         up.check("up", self.x, self.precision)
         down.check("down", self.x, self.precision)
-        if up.quantization() != down.quantization():
+        if up.quantization(transposed=False) != down.quantization(transposed=False):
             raise TypeError(f"down is {down.values.dtype}, but up is {up.values.dtype}: they have one format")
         if self.up_bias is not None:
             check_shape("up_bias", self.up_bias, count, "features")
@@ -82,7 +82,7 @@ class _Call:
             return 0, 0
         if are_symbolic(*choices, *sizes):
             return unknown_size(), unknown_size()
-        quantization = self.up.quantization() or self.precision or "none"
+        quantization = self.up.quantization(self.transposed) or self.precision or "none"
         return _native.saved_lens(*choices, sizes, self.activation, quantization, frozen)
 
 
@@ -92,7 +92,7 @@ def inference(*arguments: Any) -> Tensor:
     call.check()
     y = torch.empty_like(call.x, memory_format=torch.contiguous_format)
     if has_data(y):
-        _native.experts_inference(*call.for_native(), y)
+        _native.experts_inference(*call.for_native(), as_budget(call.sm_budget), y)
     return y
 
 
@@ -110,7 +110,7 @@ def _backward(
         like = arguments[_DIFFERENTIABLE.index(name)]
         return like.new_empty(like.shape) if is_wanted[name] else None
 
-    # The gradient of `up` comes last, when the workspace has been freed, if the product's is smaller to keep meanwhile.
+    # `dup` can wait until the workspace is freed, if `dproduct` is kept meanwhile. That pays where it is the smaller.
     count, width, hidden = call.up.features("up", call.transposed)
     can_defer = is_wanted["up"] and dy.is_cuda and has_data(dy) and call.precision is None
     defers_up = can_defer and call.ids.numel() < count * hidden

@@ -133,6 +133,12 @@ def unknown_size() -> Any:
     return torch.library.get_ctx().new_dynamic_size()
 
 
+def check_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} is a {type(value).__name__}, but must be a Tensor")
+
+
 def check_shape(name: str, tensor: Tensor, *wanted: int | str) -> None:
     """Refuses any shape but `wanted`, in which a name stands for any size."""
     pairs = zip(tensor.shape, wanted, strict=False)
@@ -155,8 +161,7 @@ def as_budget(sm_budget: int | None) -> int:
 
 def as_offsets(offsets: Tensor) -> Tensor:
     """`cumsum` gives int64."""
-    if not isinstance(offsets, Tensor):
-        raise TypeError(f"offsets is a {type(offsets).__name__}, but must be a Tensor")
+    check_tensors(offsets=offsets)
     return offsets.int() if offsets.dtype == torch.int64 else offsets
 
 

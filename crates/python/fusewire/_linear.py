@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fusewire import _native
-from fusewire._library import Context, as_budget, as_offsets, check_shape, has_data, operation
+from fusewire._library import Context, as_budget, as_offsets, check_shape, check_tensors, has_data, operation
 from fusewire._operands import (
     Precision,
     StoredWeights,
@@ -39,11 +39,13 @@ def grouped_linear(
     product and of both its gradients are cast to that. Rows after the last group give zeros. The products use at
     most `sm_budget` SMs.
     """
+    check_tensors(x=x)
     weight, scales, tensor_scales = parts_of("weight", weight)
     x, (weight,) = autocast(x, [weight], scales is not None or precision is not None)
     if scales is None and is_transposed_view(weight):
         weight, transposed = weight.mT, not transposed
-    return _forward(x, weight, bias, as_offsets(offsets), scales, tensor_scales, transposed, precision, sm_budget)
+    options = bool(transposed), precision, sm_budget
+    return _forward(x, weight, bias, as_offsets(offsets), scales, tensor_scales, *options)
 
 
 @operation(f"grouped_linear({_ARGUMENTS}) -> Tensor")
@@ -67,7 +69,7 @@ def _forward(
     weights.check("weight", x, precision)
     y = x.new_empty(x.shape[0], out_features)
     if has_data(x):
-        of_tokens = "fp8" if weights.quantization() == "fp8" else precision
+        of_tokens = "fp8" if weights.quantization(transposed) == "fp8" else precision
         tokens = token_operand(x, offsets, of_tokens, rowwise=True, columnwise=False)
         _native.grouped_gemm(
             tokens, weights.operand(precision), offsets, bias, (transposed, False, as_budget(sm_budget)), y

@@ -9,6 +9,7 @@ from torch import Tensor
 from fusewire._cast_cache import cached
 from fusewire._casts import Quantized, quantize
 from fusewire._hadamard import DEFAULT_SIGNS
+from fusewire._library import check_tensors
 
 Precision = Literal["fp8", "nvfp4"] | None
 # A tensor, with a checkpoint's scales and tensor scales or with none.
@@ -47,6 +48,10 @@ def parts_of(name: str, weights: Tensor | StoredWeights) -> Parts:
         return weights, None, None
     if not isinstance(weights, StoredWeights):
         raise TypeError(f"{name} is a {type(weights).__name__}, but must be a Tensor or StoredWeights")
+    codes, scales, tensor_scales = weights
+    check_tensors(codes=codes, scales=scales)
+    if tensor_scales is not None:
+        check_tensors(tensor_scales=tensor_scales)
     # transformers makes parameters of them, which ask for gradients.
     return StoredWeights._make([part.detach() if part is not None and part.requires_grad else part for part in weights])
 
@@ -57,11 +62,11 @@ class Weights:
     def __init__(self, values: Tensor, scales: Tensor | None, tensor_scales: Tensor | None) -> None:
         self.values, self.scales, self.tensor_scales = values, scales, tensor_scales
 
-    def quantization(self) -> Literal["fp8", "weights_only"] | None:
-        """What follows from their being stored quantized. Four-bit weights leave the tokens in 16 bits."""
+    def quantization(self, transposed: bool) -> Literal["fp8", "weights_only"] | None:
+        """What follows from their being stored quantized. Only FP8 weights as `[out, in]` meet FP8 tokens."""
         if self.scales is None:
             return None
-        return "fp8" if self.values.dtype in _FP8 else "weights_only"
+        return "fp8" if self.values.dtype in _FP8 and not transposed else "weights_only"
 
     def features(self, name: str, transposed: bool) -> tuple[int, int, int]:
         """The groups, the output features and the input features."""
@@ -81,7 +86,7 @@ class Weights:
                 raise ValueError(f"precision is {precision!r}, but {name} is quantized already")
             self._check_scales(name, self.scales)
         elif dtype not in _WIDE:
-            raise TypeError(f"{name} is {dtype}, but codes must come with their scales, as StoredWeights")
+            raise TypeError(f"{name} is {dtype}, but must have 16 or 32 bits, or be StoredWeights with scales")
         if self.scales is not None or precision is not None:
             check_precision(precision)
             if x.dtype != torch.bfloat16:
@@ -98,6 +103,8 @@ class Weights:
             raise ValueError(
                 f"scales has the shape {list(scales.shape)}, but {name} needs a matrix for each of {count}"
             )
+        if whole is None and self.values.dtype not in _FP8 and scales.dtype == torch.float8_e4m3fn:
+            raise ValueError(f"tensor_scales is None, but {name} is NVFP4, which has them")
         if whole is not None and tuple(whole.shape) not in ((), (1,), (count,), (count, 1), (count, 2)):
             raise ValueError(
                 f"tensor_scales has the shape {list(whole.shape)}, but must have [], [{count}] or [{count}, 2]"

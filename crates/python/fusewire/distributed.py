@@ -11,7 +11,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Shard, distribute_tens
 
 from fusewire import _agreement, _cast_cache, _native, nn
 from fusewire._exchange import Trip, new_plan
-from fusewire._library import check_positive, check_shape
+from fusewire._library import check_positive, check_shape, check_tensors
 from fusewire._operands import autocast_dtype
 
 __all__ = ["ExpertParallel", "exclude_from_data_parallel"]
@@ -111,6 +111,7 @@ class ExpertParallel(nn.Experts):
 
     def _batch(self, x: Tensor, ids: Tensor, gates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The arguments as matrices, in the types that are sent. Whatever is wrong with them is found here."""
+        check_tensors(x=x, ids=ids, gates=gates)
         check_shape("x", x, *x.shape[:-1], self.hidden_size)
         weight, dtype = self.down_proj, autocast_dtype(x)
         for name, tensor in {"x": x, "ids": ids, "gates": gates}.items():
@@ -181,6 +182,8 @@ def exclude_from_data_parallel(model: torch.nn.Module) -> set[torch.nn.Parameter
 
 
 def _mesh_of(group: dist.ProcessGroup | None, device: nn.Device) -> DeviceMesh:
+    if not dist.is_initialized():
+        raise ValueError("group does not exist yet: call torch.distributed.init_process_group first")
     kind = "meta" if device is None else torch.device(device).type
     if kind == "meta":
         kind = "cuda" if torch.cuda.is_available() and dist.get_backend(group) != "gloo" else "cpu"

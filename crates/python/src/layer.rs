@@ -133,14 +133,20 @@ pub fn experts_forward(
 
 /// The forward pass alone.
 #[pyfunction]
-pub fn experts_inference(tokens: PyTokens<'_>, experts: PyExperts<'_>, y: Object<'_>) -> Result<()> {
+pub fn experts_inference(
+    tokens: PyTokens<'_>,
+    experts: PyExperts<'_>,
+    sm_budget: usize,
+    y: Object<'_>,
+) -> Result<()> {
     let operation = Operation::on("x", &tokens.0)?;
     let (inputs, mut y) = (Inputs::new(&operation, &tokens, &experts)?, operation.output("y", &y)?);
     if !operation.is_on_gpu() {
         return operation.run(|_| inputs.forward_on_cpu(&mut y));
     }
     let Inputs { x, choices: choices @ Choices { ids, gates }, weights } = &inputs;
-    let inference = Inference::new(weights.on_gpu()?, weights.count, choices.top_k(), x.rows())?;
+    let inference =
+        Inference::new(weights.on_gpu()?, weights.count, choices.top_k(), x.rows())?.sm_budget(sm_budget);
     let mut workspace = operation.scratch::<u8>(inference.workspace_len())?;
     operation.run(|place| {
         let Place::Gpu(stream) = place else { unreachable!("the reference has run") };

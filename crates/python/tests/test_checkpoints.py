@@ -24,6 +24,7 @@ from common import (
     offsets_of,
     plain_experts,
     plain_linear,
+    swiglu,
 )
 from fusewire import StoredWeights
 
@@ -77,6 +78,19 @@ def test_experts_serve_and_pass_gradients_to_their_inputs(device: str, kind: str
         assert_near(ours(x, ids, gates), plain(x.double(), ids, gates.double()), error_of(kind))
 
 
+@pytest.mark.parametrize("kind", ["fp8_blocks", "fp8_rows", "nvfp4"])
+@pytest.mark.parametrize("activation", [fusewire.Activation(), swiglu], ids=["fused", "not_fused"])
+def test_transposed_weights_leave_the_tokens_in_16_bits(device: str, kind: str, activation: object) -> None:
+    up, up_values = random_weights(device, kind, HIDDEN, 2 * INNER)
+    down, down_values = random_weights(device, kind, INNER, HIDDEN)
+    ours = partial(fusewire.experts, up=up, down=down, activation=activation, transposed=True)
+    plain = partial(plain_experts, up=up_values.mT, down=down_values.mT)
+    x, (ids, gates) = normal(device, 21, HIDDEN), choices(device, 21, 2, COUNT)
+    assert_same_step(ours, plain, [x, ids, gates])
+    with torch.no_grad():
+        assert_near(ours(x, ids, gates), plain(x.double(), ids, gates.double()))
+
+
 def test_scales_that_do_not_fit_are_refused(device: str) -> None:
     stored, _ = random_weights(device, "mxfp4", 64, HIDDEN)
     with pytest.raises(ValueError, match=r"^scales is E8M0 \[256, 7\].* \[256, 8\]"):
@@ -86,6 +100,10 @@ def test_scales_that_do_not_fit_are_refused(device: str) -> None:
     with pytest.raises(ValueError, match=r"^tensor_scales has the shape \[2, 4\]"):
         spoiled = stored._replace(tensor_scales=stored.tensor_scales.expand(2, -1))
         fusewire.grouped_linear(normal(device, 4, HIDDEN), spoiled, offsets_of(device, 1, 1, 1, 1))
+    for tensor_scales in (None, 0.5):
+        with pytest.raises((TypeError, ValueError), match="^tensor_scales is "):
+            spoiled = stored._replace(tensor_scales=tensor_scales)
+            fusewire.grouped_linear(normal(device, 4, HIDDEN), spoiled, offsets_of(device, 1, 1, 1, 1))
 
 
 @pytest.mark.parametrize("kind, expert_dtype", [("fp8_blocks", "fp8"), ("mxfp4", "fp4")])
