@@ -42,8 +42,9 @@ class QuadFactors {
     own_k += CODE_K;
   }
 
-  // Swaps what was fetched with the thread whose warp is this one's place in its quad, and the reverse. They meet in the
-  // half of the full `stage` that has the next tile's codes, in chunks that share no bank.
+  // A 4 x 4 transpose of what was fetched, between the consumer's warps and the members of a quad. It goes through the
+  // unused half of the full `stage`, and is read back before that is released, so TMA needs no fence. The exclusive or
+  // keeps the consumers apart, and a warp's reads in different banks.
   DEVICE void trade(CodeStage& stage) {
     const u32 consumer = threadIdx.x / WARPGROUP - 1;
     const auto place = [&](u32 warp, u32 member) -> uint4& {
@@ -84,7 +85,7 @@ class QuadFactors {
 
   BlockScales scales;
   const Format::Scale* rows[2];
-  u32 lines, extent, col, own_k;
+  u32 lines, extent, col, own_k;  // `col` is the first of the warp that this lane fetches for
   u32 fetched[HELD][2];
   Format::Factors held[HELD];
 };

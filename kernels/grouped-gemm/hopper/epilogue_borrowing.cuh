@@ -13,6 +13,7 @@ class BorrowingEpilogue : public TmaStoreEpilogue {
   DEVICE void store(const Params& p, const WorkTile& tile, const StageReader& stages) {
     const OutView out(p.out, p.out_map, tile.problem);
     Box* const own = shared.epilogue[consumer].boxes;
+    // The mainloop has lent the stage under the same conditions.
     const bool is_high = tile.rows > 2 * BOX_ROWS, has_stage = k_blocks_of(tile) > 0;
     await_boxes();
     if (is_high) {

@@ -54,9 +54,9 @@ class StageReader {
     }
   }
 
-  // If the epilogue `borrows` the stage, the warp that starts the stores holds it back.
-  DEVICE void release_or_lend(u32 stage, bool borrows) {
-    holds_stage = LENDS_STAGE && borrows && starts_stores;
+  // If it `lends` the stage to the epilogue for its results, the warp that starts the stores holds it back.
+  DEVICE void release_or_lend(u32 stage, bool lends) {
+    holds_stage = LENDS_STAGE && lends && starts_stores;
     if (!holds_stage) release(stage);
   }
 
