@@ -87,8 +87,9 @@ def training(results: dict[str, Rows]) -> Table:
 def serving(results: dict[str, Rows]) -> Table:
     """The served layers of layers.json, and what routers.json adds to one token."""
     yield "Workload", "µs", "GB/s", "Batch-invariant, µs", "Fastest peer", "Over it", "Target"
-    for name, rows in results.items():
-        if name.startswith("serve_") and OURS in rows:
+    by_tokens = sorted(results, key=lambda name: re.sub(r"/\d+$", lambda tokens: tokens[0].rjust(9), name))
+    for name in by_tokens:
+        if name.startswith("serve_") and OURS in (rows := results[name]):
             rival, invariant = fastest_rival(rows), rows.get(f"{OURS}-invariant", {}).get("us", "")
             against = (rival, over(rows, rival), target(name, rows)) if rival else ("", "", "")
             yield f"`{name}`", rows[OURS]["us"], rows[OURS]["gb_s"], invariant, *against
