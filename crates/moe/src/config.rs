@@ -45,7 +45,8 @@ pub enum Quantization {
     /// stores them.
     Fp8,
     /// The tokens and their gradients keep their 16 bits, and the weights are expanded on their way to the tensor cores.
-    /// That is how a checkpoint's MXFP4 or NVFP4 is read, and any codes with [`weights_only`](crate::ExpertsBase::weights_only).
+    /// That is how a checkpoint's MXFP4, NVFP4 or transposed FP8 is read, and any codes with
+    /// [`weights_only`](crate::ExpertsBase::weights_only).
     #[doc(alias("W4A16", "W8A16"))]
     WeightsOnly,
     /// Both inputs of every product are MXFP8.
