@@ -32,3 +32,15 @@ class Activation(NamedTuple):
 
 
 SWIGLU = Activation()
+
+
+def check_activation(activation: object) -> None:
+    """Checks the types. The native calls check the names and the numbers."""
+    if isinstance(activation, Activation):
+        function, gate, clamp = activation
+        if not (isinstance(function, str) and isinstance(gate, str)):
+            raise TypeError(f"activation is {activation!r}, but its function and its gate must be names")
+        if clamp is not None and not isinstance(clamp, Clamp):
+            raise TypeError(f"clamp is {clamp!r}, but must be a Clamp")
+    elif not callable(activation):
+        raise TypeError(f"activation is {activation!r}, but must be an Activation or a function of a tensor")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusewire import _layer
-from fusewire._activation import SWIGLU, Activation, Clamp
+from fusewire._activation import SWIGLU, Activation, check_activation
 from fusewire._library import check_shape, check_tensors
 from fusewire._linear import grouped_linear
 from fusewire._operands import Precision, StoredWeights, Weights, autocast, is_transposed_view, parts_of
@@ -41,9 +41,8 @@ def experts(
     the products to that many SMs, so that they can run beside communication.
     """
     check_tensors(x=x, ids=ids, gates=gates)
+    check_activation(activation)
     if not isinstance(activation, Activation):
-        if not callable(activation):
-            raise TypeError(f"activation is {activation!r}, but must be an Activation or a function of a tensor")
         _layer.check_tokens(x, ids, gates)
         routing = sort_choices(_as_rows(ids), _as_rows(gates), parts_of("up", up)[0].size(0))
         rows = dispatch(_as_rows(x), routing)
@@ -63,10 +62,6 @@ def experts(
         up, down, transposed = up.mT, down.mT, not transposed
 
     function, gate, clamp = activation
-    if not (isinstance(function, str) and isinstance(gate, str)):
-        raise TypeError(f"activation is {activation!r}, but its function and its gate must be names")
-    if clamp is not None and not isinstance(clamp, Clamp):
-        raise TypeError(f"clamp is {clamp!r}, but must be a Clamp")
     limits = None if clamp is None else [float(field) for field in clamp]
     tensors = x, ids, gates, up, down, up_bias, down_bias
     arguments = *tensors, up_scales, up_tensor_scales, down_scales, down_tensor_scales, function, gate, limits

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard, distribute_tensor
 
 from fusewire import _agreement, _cast_cache, _native, nn
+from fusewire._activation import SWIGLU
 from fusewire._exchange import Trip, new_plan
 from fusewire._library import check_positive, check_shape, check_tensors
 from fusewire._operands import autocast_dtype
@@ -48,9 +49,7 @@ class ExpertParallel(nn.Experts):
         sizes = {"num_experts": num_experts, "hidden_size": hidden_size, "intermediate_size": intermediate_size}
         sizes |= {"top_k": top_k, "chunks": chunks}
         limits = {"capacity": capacity, "sm_budget": sm_budget}
-        _agreement.check_settings(
-            self.mesh, sizes | limits | {"send_fp8": send_fp8, "bias": options.get("bias", False)}
-        )
+        _agreement.check_settings(self.mesh, sizes | limits | {"send_fp8": send_fp8} | _shared_options(options))
         for name, size in (sizes | limits).items():
             if size is not None:
                 check_positive(name, size)
@@ -179,6 +178,16 @@ def exclude_from_data_parallel(model: torch.nn.Module) -> set[torch.nn.Parameter
     ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *parameters]
     torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
     return set(parameters.values())
+
+
+def _shared_options(options: dict[str, Any]) -> dict[str, object]:
+    """The options of `Experts` that must be the same on all ranks. Functions cannot be compared."""
+    activation = options.get("activation", SWIGLU)
+    return {
+        "activation": "a function" if callable(activation) else activation,
+        "bias": options.get("bias", False),
+        "precision": options.get("precision"),
+    }
 
 
 def _mesh_of(group: dist.ProcessGroup | None, device: nn.Device) -> DeviceMesh:

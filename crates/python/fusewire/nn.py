@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fusewire._activation import SWIGLU, Activation
+from fusewire import _native
+from fusewire._activation import SWIGLU, Activation, check_activation
 from fusewire._cast_cache import weight_of
 from fusewire._experts import experts
 from fusewire._linear import grouped_linear
@@ -73,6 +74,9 @@ class Experts(torch.nn.Module):
     ) -> None:
         super().__init__()
         check_precision(precision)
+        check_activation(activation)
+        if isinstance(activation, Activation):
+            _native.units(activation, [], [])  # It refuses what the kernels do not fuse.
         self.activation, self.precision = activation, precision
         has_gate = not (isinstance(activation, Activation) and activation.gate == "none")
         self._up_name, width = ("gate_up_proj", 2 * intermediate_size) if has_gate else ("up_proj", intermediate_size)

@@ -161,6 +161,10 @@ def test_every_rank_is_told_what_they_disagree_on(device: str) -> None:
         make(6, HIDDEN, INNER, TOP_K)
     with pytest.raises(ValueError, match="^hidden_size is 128 on rank 0, but 64 on rank 2"):
         make(COUNT, 64 if is_odd else HIDDEN, INNER, TOP_K)
+    with pytest.raises(ValueError, match="^activation is .*'halves'.* on rank 0, but .*'none'.* on rank 2"):
+        make(COUNT, HIDDEN, INNER, TOP_K, activation=fusewire.Activation(gate="none" if is_odd else "halves"))
+    with pytest.raises(ValueError, match="^precision is None on rank 0, but fp6 on rank 2"):
+        make(COUNT, HIDDEN, INNER, TOP_K, precision="fp6" if is_odd else None)
 
     x, ids, gates = batch(device, 5)
     for capacity in (None, 8):

@@ -42,14 +42,26 @@ def test_experts(device: str, training: bool, name: str, spoil: Callable[[Tensor
 
 
 @pytest.mark.parametrize(
+    "name, activation",
+    [
+        ("function", fusewire.Activation("tanh")),
+        ("clamp", fusewire.Activation(clamp=fusewire.Clamp(-1, 1, 0))),
+        ("clamp", fusewire.Activation("gelu", clamp=fusewire.Clamp(7, 1, 0))),
+        ("clamp", fusewire.Activation(clamp=7.0)),
+        ("activation", "gelu"),
+        ("activation", fusewire.Activation(gate=None)),
+    ],
+)
+def test_activations(device: str, name: str, activation: object) -> None:
+    with pytest.raises((ValueError, TypeError), match=f"^{name} "):
+        fusewire.experts(*experts_inputs(device), activation=activation)
+    with pytest.raises((ValueError, TypeError), match=f"^{name} "):
+        fusewire.nn.Experts(2, 8, 8, activation=activation, device=device)
+
+
+@pytest.mark.parametrize(
     "name, option",
     [
-        ("function", {"activation": fusewire.Activation("tanh")}),
-        ("clamp", {"activation": fusewire.Activation(clamp=fusewire.Clamp(-1, 1, 0))}),
-        ("clamp", {"activation": fusewire.Activation("gelu", clamp=fusewire.Clamp(7, 1, 0))}),
-        ("clamp", {"activation": fusewire.Activation(clamp=7.0)}),
-        ("activation", {"activation": "gelu"}),
-        ("activation", {"activation": fusewire.Activation(gate=None)}),
         ("the result of activation", {"activation": torch.relu}),
         ("down_bias", {"down_bias": torch.zeros(2, 2, 128)}),
         ("precision", {"precision": "fp6"}),
