@@ -51,6 +51,7 @@ def awkward(results: dict[str, Rows]) -> Table:
         "pad/8192_groups": "pad/128_groups",
         "pad/2560_even_groups": "pad/256_even_groups",
         "pad/25600_even_groups": "pad/2560_even_groups",
+        "pad/102400_even_groups": "pad/10240_even_groups",
         "pad/4099_cols": "pad/4096_cols",
         "pad/13_cols": "pad/16_cols",
         "cast_transpose/16387x7171": "cast_transpose/16384x7168",
