@@ -102,6 +102,11 @@ impl Workload {
         self.numbers.contains_key(field).then(|| self.number(field)).transpose()
     }
 
+    /// Whether all rows of a 16-bit GEMM start at multiples of 16 bytes, as CUTLASS needs.
+    pub fn is_aligned(&self) -> bool {
+        ["n", "k", "shift"].iter().all(|field| self.number(field).unwrap_or(0).is_multiple_of(8))
+    }
+
     /// The input type of a cast: BF16, unless `dtype` names F16 or F32.
     pub fn dtype(&self) -> Result<DType> {
         let Some(name) = self.numbers.get("dtype") else { return Ok(DType::BF16) };
@@ -296,6 +301,14 @@ mod tests {
         let bytes = |name: &str| workloads.iter().find(|w| w.name == name).unwrap().least_bytes().unwrap();
         assert_eq!(bytes("dswiglu/16384x4096"), 10 * 16384 * 4096);
         assert_eq!(bytes("fprop/qwen3"), 2 * (65536 * (2048 + 1536) + 128 * 2048 * 1536));
+    }
+
+    #[test]
+    fn odd_depths_and_shifted_inputs_are_not_aligned() {
+        let workloads = parse(include_str!("../peers/cliffs.json")).unwrap();
+        let is_aligned = |name: &str| workloads.iter().find(|w| w.name == name).unwrap().is_aligned();
+        assert!(is_aligned("fprop/4096_deep"));
+        assert!(!is_aligned("fprop/4100_deep") && !is_aligned("wgrad/shifted"));
     }
 
     #[test]

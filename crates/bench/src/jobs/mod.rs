@@ -47,7 +47,7 @@ pub fn backends(workload: &Workload) -> &'static [&'static str] {
     match workload.op.as_str() {
         _ if workload.format.is_some() => &["fusewire"],
         "pad" | "unpad" if workload.is_routed() => &["fusewire", "fusewire-list"],
-        "fprop" | "dgrad" | "wgrad" if cfg!(feature = "cutlass") => {
+        "fprop" | "dgrad" | "wgrad" if cfg!(feature = "cutlass") && workload.is_aligned() => {
             &["fusewire", "fusewire-portable", "fusewire-cutlass"]
         }
         _ if workload.is_served() => &["fusewire", "fusewire-invariant"],
